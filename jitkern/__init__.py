@@ -1,0 +1,6 @@
+"""GEMM and attention kernels for NVIDIA Hopper, compiled for the caller's shapes at the first call."""
+
+from jitkern.errors import CacheMissError, CompileError, JitkernError
+from jitkern.runtime.plan import Plan, plan
+
+__all__ = ["CacheMissError", "CompileError", "JitkernError", "Plan", "plan"]

@@ -1,0 +1,13 @@
+"""The exceptions that jitkern raises."""
+
+
+class JitkernError(RuntimeError):
+    """A call that cannot work. The message names the cause."""
+
+
+class CompileError(JitkernError):
+    """NVRTC refused a kernel. The message holds its log."""
+
+
+class CacheMissError(JitkernError):
+    """A kernel is not in the cache, and JITKERN_ON_MISS=error forbids compiling it."""

@@ -1,0 +1,1 @@
+"""Matrix products: dense, FP8 block-scaled and grouped."""

@@ -1,0 +1,34 @@
+"""The table behind a warm call: from what validation read to the call that it prepared."""
+
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import torch
+
+Value = TypeVar("Value")
+
+
+class Memo(dict[Hashable, Value]):
+    """A dict, so that a hit is one lookup. When full it forgets everything, which costs each key one preparation."""
+
+    def __init__(self, capacity: int = 16384) -> None:
+        self.capacity = capacity
+
+    def remember(self, key: Hashable, value: Value) -> Value:
+        if len(self) >= self.capacity:
+            self.clear()
+        self[key] = value
+        return value
+
+
+def signature(tensor: Any) -> Hashable:
+    """All that validation may read of an argument that should be a tensor, without keeping it alive."""
+    kind = type(tensor)
+    if kind is torch.Tensor or kind is torch.nn.Parameter:
+        try:
+            return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+        except RuntimeError:  # sparse or nested, which validation explains
+            return kind
+    if isinstance(tensor, torch.Tensor):
+        return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.storage_offset() & 15
+    return kind

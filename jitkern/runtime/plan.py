@@ -1,0 +1,64 @@
+"""What a call would do, worked out without a GPU."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from jitkern.errors import JitkernError
+from jitkern.runtime import cache
+from jitkern.runtime.kernel import Kernel
+from jitkern.runtime.launch import Launch
+from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """With no launches, the call is empty or runs the reference."""
+
+    operation: str
+    problem: object
+    config: object = None
+    launches: tuple[Launch, ...] = ()
+    workspace: Workspace = NO_WORKSPACE
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.workspace.size
+
+    def compile(self) -> int:
+        """Put the kernels into the cache, whatever JITKERN_ON_MISS says. Returns how many were missing."""
+        return compile_missing(self.kernels)
+
+    def __repr__(self) -> str:
+        launches = [
+            f"launch     {launch.kernel.name}: {launch.blocks} blocks of {launch.kernel.threads} threads, "
+            f"{launch.kernel.shared_bytes:,} bytes of shared memory"
+            for launch in self.launches
+        ]
+        lines = [f"problem    {self.problem}", f"config     {self.config}", *launches]
+        return "\n  ".join([f"Plan for {self.operation}", *lines, f"workspace  {self.workspace_bytes:,} bytes"])
+
+
+# Each public operation, and the function that takes the same arguments and returns its plan.
+PLANNERS: dict[Callable[..., Any], Callable[..., Plan]] = {}
+
+
+def plan(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Plan:
+    """What `op(*args, **kwargs)` would launch. CPU and meta tensors are planned for an H100."""
+    for operation, planner in PLANNERS.items():
+        if op is operation or op == operation.__name__:
+            return planner(*args, **kwargs)
+    raise JitkernError(f"op must be one of {', '.join(operation.__name__ for operation in PLANNERS)}, got {op!r}")
+
+
+def compile_missing(kernels: Iterable[Kernel]) -> int:
+    """Compile on all cores, since NVRTC releases the GIL."""
+    missing = [kernel for kernel in {cache.entry_name(k): k for k in kernels}.values() if cache.lookup(kernel) is None]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return sum(1 for _ in pool.map(cache.build, missing))

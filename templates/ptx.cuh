@@ -1,0 +1,240 @@
+// Every PTX instruction and CUDA built-in that the kernels use, each once and under a name.
+// Shared memory is addressed by u32. Tests swap this file for a host version, so no other file touches the hardware.
+#pragma once
+#include "types.cuh"
+
+// Declares the entry point. The launcher defines THREADS, RESIDENT_BLOCKS, CLUSTER and PARAMS_BYTES.
+#define KERNEL(Params, params)                                                                 \
+    static_assert(sizeof(Params) == PARAMS_BYTES, "the launcher packs other parameters");      \
+    extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_ATTRIBUTE void   \
+    KERNEL_NAME(const __grid_constant__ Params params)
+
+#define INLINE __forceinline__
+
+// ---- Position
+
+INLINE int thread_index() { return threadIdx.x; }
+INLINE int block_index() { return blockIdx.x; }
+INLINE int block_count() { return gridDim.x; }
+
+// The block's shared memory, aligned to 1024 bytes.
+INLINE u32 shared_base() {
+    extern __shared__ __align__(1024) char shared[];
+    return __cvta_generic_to_shared(shared);
+}
+
+// ---- Warps. All 32 lanes call these together.
+
+template <typename T> INLINE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
+template <typename T> INLINE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+template <typename T> INLINE T shuffle_up(T value, int distance) { return __shfl_up_sync(~0u, value, distance); }
+INLINE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+INLINE void sync_warp() { __syncwarp(); }
+
+// True in one lane, the same one each time.
+INLINE bool elect_one() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+// ---- Barriers between threads
+
+INLINE void sync_block() { __syncthreads(); }
+INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Orders nothing but barrier initialisation.
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// ---- Overlapped launches. Only prefetches may touch global memory before the wait.
+
+INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// ---- mbarriers
+
+// The same shared address in another block of the cluster.
+INLINE u32 in_block(u32 address, int rank) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+}
+
+INLINE void barrier_init(u32 barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void barrier_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+INLINE void barrier_arrive_in_block(u32 barrier, int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
+}
+INLINE void barrier_arrive_expecting(u32 barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Returns once the phase of this parity is complete. With BOUNDED_WAITS, a lost phase traps instead of hanging.
+INLINE void barrier_wait(u32 barrier, u32 parity) {
+#ifdef BOUNDED_WAITS
+    const i64 deadline = clock64() + (1ll << 32);
+    for (u32 done = 0; !done;) {
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+        if (clock64() > deadline) __trap();
+    }
+#else
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                 ::"r"(barrier), "r"(parity) : "memory");
+#endif
+}
+
+// ---- Plain memory access
+
+// No __restrict__ and no __ldg: either lets the compiler move the load above wait_for_previous_kernel().
+template <typename T> INLINE T load_global(const T* address) { return *address; }
+template <typename T> INLINE void store_global(T* address, T value) { *address = value; }
+
+template <typename T> INLINE T load_shared(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
+template <typename T> INLINE void store_shared(u32 address, T value) {
+    *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
+
+// Four 8 x 8 matrices of 16-bit elements; lane l gives the address of row l % 8 of matrix l / 8.
+template <bool TRANSPOSE> INLINE void store_matrices(u32 address, u32 first, u32 second, u32 third, u32 fourth) {
+    if constexpr (TRANSPOSE)
+        asm volatile("stmatrix.sync.aligned.x4.m8n8.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(address), "r"(first), "r"(second), "r"(third), "r"(fourth) : "memory");
+    else
+        asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(address), "r"(first), "r"(second), "r"(third), "r"(fourth) : "memory");
+}
+
+// ---- Small asynchronous copies
+
+// Writes 16 bytes into another block and counts them on that block's barrier.
+INLINE void send_to_block(int rank, u32 address, Float4 value, u32 barrier) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+                 ::"r"(in_block(address, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+                   "r"(in_block(barrier, rank)) : "memory");
+}
+
+template <typename T> INLINE void copy_async(u32 to, const T* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(sizeof(T)) : "memory");
+}
+
+// One of the barrier's counted arrivals, made when this thread's earlier copy_async calls have landed.
+INLINE void barrier_arrive_after_copies(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// ---- TMA
+
+// Every tensor map has five dimensions, so that each instruction is written once. Unused ones have size 1.
+struct Coordinates { int x = 0, y = 0, z = 0, v = 0, w = 0; };
+
+enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12F0000000000000, last = 0x14F0000000000000 };
+
+#define AT(c) "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.v), "r"(c.w)
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+INLINE void tma_prefetch(const TensorMap& map, Coordinates at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), AT(at));
+}
+
+INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, Eviction eviction = Eviction::normal) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
+                 ::"r"(to), "l"(&map), AT(at), "r"(barrier), "l"(u64(eviction)) : "memory");
+}
+
+// Lands at the same address, and counts on the same barrier, in each block whose bit is set.
+INLINE void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u16 blocks,
+                               Eviction eviction = Eviction::normal) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;"
+                 ::"r"(to), "l"(&map), AT(at), "r"(barrier), "h"(blocks), "l"(u64(eviction)) : "memory");
+}
+
+INLINE void tma_store(u32 from, const TensorMap& map, Coordinates at, Eviction eviction = Eviction::normal) {
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+                 " [%1, {%2, %3, %4, %5, %6}], [%0], %7;" ::"r"(from), "l"(&map), AT(at), "l"(u64(eviction)) : "memory");
+}
+
+INLINE void tma_add(u32 from, const TensorMap& map, Coordinates at) {
+    asm volatile("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
+                 ::"r"(from), "l"(&map), AT(at) : "memory");
+}
+
+#undef AT
+
+INLINE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the last PENDING of this thread's committed stores have read their shared memory.
+template <int PENDING> INLINE void tma_wait_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Makes this thread's shared-memory writes visible to TMA and wgmma. A barrier must follow.
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Tensor cores
+
+// d (+)= a b for a 64 x N tile and 32 bytes of K. The launcher generates the specialisations that a kernel lists:
+//   Wgmma<N, A, B>::from_shared<A_MN_MAJOR, B_MN_MAJOR>(float* d, u64 a, u64 b, bool accumulate)
+//   Wgmma<N, A, B>::from_registers<B_MN_MAJOR>(float* d, const u32* a, u64 b, bool accumulate)
+template <int N, typename A, typename B> struct Wgmma;
+
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving uses of a register across a wgmma fence or wait.
+INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// ---- Arithmetic
+
+// Two floats rounded to a 16-bit type.
+template <typename T> INLINE u32 pack(float low, float high) {
+    u32 pair;
+    if constexpr (same_type<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+// Two floats rounded to FP8, saturating at the largest finite value.
+template <typename T> INLINE u16 pack_fp8(float low, float high) {
+    u16 pair;
+    if constexpr (same_type<T, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+INLINE u32 bits_of(float value) { return __float_as_uint(value); }
+INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+
+INLINE float to_float(float value) { return value; }
+INLINE float to_float(bf16 value) { return float_from_bits(u32(value.bits) << 16); }
+INLINE float to_float(f16 value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+
+INLINE float multiply_add(float x, float y, float z) { return __fmaf_rn(x, y, z); }
+INLINE float absolute(float x) { return fabsf(x); }
+
+// The first ignores a NaN operand, and the second returns it.
+INLINE float max_number(float x, float y) { return fmaxf(x, y); }
+INLINE float max_or_nan(float x, float y) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+
+INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+INLINE float fast_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }

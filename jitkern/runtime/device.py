@@ -1,6 +1,6 @@
 """All that the rest of jitkern asks of a GPU. Tests put an emulator in its place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,7 +18,7 @@ H100_SMS = 132
 Runner = Callable[[int, Callable[..., None], tuple[Any, ...]], None]
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     sms: int
 
     def encode(self, map_: TensorMap) -> bytes:

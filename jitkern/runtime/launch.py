@@ -51,4 +51,4 @@ def _packer(parameters: Parameters, slots: tuple[int, ...]) -> tuple[Callable[..
     layout = struct.Struct(f"Q{MAP_BYTES - 8}s" * maps + f"{parameters.pointers}Q{parameters.scalars.size}s")
     # The fixed parts are indexed from the end, so the number of addresses does not matter.
     order = [index for i in range(maps) for index in (slots[i], i - maps - 1)]
-    return layout.pack_into, itemgetter(*order, *slots[maps:], -1)
+    return layout.pack_into, itemgetter(*[*order, *slots[maps:], -1])

@@ -21,7 +21,7 @@ class Memo(dict[Hashable, Value]):
         return value
 
 
-def signature(tensor: Any) -> Hashable:
+def signature(tensor: Any) -> Any:
     """All that validation may read of an argument that should be a tensor, without keeping it alive."""
     kind = type(tensor)
     if kind is torch.Tensor or kind is torch.nn.Parameter:

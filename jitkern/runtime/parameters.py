@@ -54,7 +54,7 @@ def _format(record: type) -> str:
 
 
 def _name_overflow(record: Any) -> None:
-    for (name, code), value in zip(_codes(type(record)).items(), record, strict=True):
+    for (name, code), value in zip(_codes(record.__class__).items(), record, strict=True):
         try:
             struct.pack(code, value)
         except (struct.error, OverflowError):

@@ -1,0 +1,195 @@
+"""From a problem to its launches. The kernels see matrices of rows x K, whose values are contiguous along K."""
+
+from enum import Enum, auto
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from jitkern.fp8 import SCALE_BLOCK
+from jitkern.quantize.problem import Problem
+from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.kernel import Kernel
+from jitkern.runtime.launch import Launch
+from jitkern.runtime.parameters import Int32, Int64, Parameters
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
+
+# A call's addresses.
+X, VALUES, SCALES, WORKSPACE, OFFSETS, PADDED_OFFSETS = range(6)
+
+PIECE = 8  # elements that a thread loads or stores at once
+LONGEST_CACHED_ROW = 65536
+MEASURING_BLOCKS_PER_SM = 4
+MOST_PARTS_PER_ROW = 64
+PAD_GROUPS_THREADS = 128
+
+# By the rows that a thread holds. Left to itself, the compiler spends twice as many on the loads of misaligned tiles.
+REGISTERS = {2: 48, 4: 64, 8: 102}
+SM_REGISTERS = 65536
+
+
+class Pass(Enum):
+    """How a thread block learns its scales. templates/quantize/cast.cu explains each."""
+
+    tile = auto()
+    row = auto()
+    measure = auto()
+    measured = auto()
+
+
+class Tile(NamedTuple):
+    """A thread holds `thread_rows` x PIECE elements."""
+
+    thread_rows: int
+    row_threads: int
+    k_threads: int
+    transposed: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.thread_rows * self.row_threads
+
+    @property
+    def k(self) -> int:
+        return self.k_threads * PIECE
+
+
+ROWS_TILE = Tile(4, 8, SCALE_BLOCK // PIECE)
+SQUARE_TILE = Tile(8, 16, SCALE_BLOCK // PIECE)
+TRANSPOSED_TILE = Tile(PIECE, 8, SCALE_BLOCK // PIECE, transposed=True)
+SHORT_ROW_TILE = Tile(2, 4, 32)
+LONG_ROW_TILE = Tile(2, 1, 256)
+TENSOR_TILE = Tile(4, 8, 32)
+
+
+class Matrices(NamedTuple):
+    x_batch: Int64
+    x_row: Int64
+    x_k: Int64
+    values_batch: Int64
+    values_row: Int64
+    scales_batch: Int64
+    scales_row: Int64
+    scales_k: Int64
+    rows: Int32
+    k: Int32
+    vectors: Int32
+
+
+class Grid(NamedTuple):
+    row_blocks: Int32
+    k_blocks: Int32
+    parts: Int32 = 0
+
+
+class Groups(NamedTuple):
+    groups: Int32
+    length: Int32
+    tiles: Int32
+
+
+def plan_problem(problem: Problem, sms: int) -> Plan:
+    if 0 in problem.x.shape or 0 in problem.values.shape:
+        return Plan("quantize", problem)
+    batches, matrices, transposed = _as_matrices(problem)
+    square, whole = problem.block[0] == problem.block[1], None in problem.block
+    one_block_per_row = whole and not square and not transposed and matrices.k <= LONGEST_CACHED_ROW
+    if square:
+        tile = TENSOR_TILE if whole else SQUARE_TILE
+    elif transposed:
+        tile = TRANSPOSED_TILE
+    elif whole:
+        tile = SHORT_ROW_TILE if matrices.k < LONG_ROW_TILE.k else LONG_ROW_TILE
+    else:
+        tile = ROWS_TILE
+    grid = Grid(ceil_div(matrices.rows, tile.rows), ceil_div(matrices.k, tile.k))
+
+    def cast(pass_: Pass, grid: Grid) -> Launch:
+        grouped = problem.groups is not None
+        kernel = _cast_kernel(pass_, tile, square, grouped, problem.x_dtype, problem.dtype, problem.power_of_two)
+        blocks = batches * grid.row_blocks * grid.k_blocks
+        return Launch(kernel, blocks, (X, VALUES, SCALES, WORKSPACE), (), (matrices, grid))
+
+    workspace = NO_WORKSPACE
+    if one_block_per_row:
+        launches = [cast(Pass.row, grid._replace(k_blocks=1))]
+    elif whole:
+        measuring = _measuring_grid(grid, square, ceil_div(MEASURING_BLOCKS_PER_SM * sms, batches))
+        workspace = Workspace({"maxima": 4 * batches * measuring.parts * (1 if square else matrices.rows)})
+        launches = [cast(Pass.measure, measuring), cast(Pass.measured, grid._replace(parts=measuring.parts))]
+    elif problem.groups is None:
+        launches = [cast(Pass.tile, grid)]
+    else:
+        groups = Groups(problem.groups, problem.length, grid.k_blocks)
+        blocks = ceil_div(groups.tiles, PAD_GROUPS_THREADS // 32)
+        workspace = Workspace({"sources": 8 * groups.tiles})
+        pad = Launch(_pad_groups_kernel(), blocks, (OFFSETS, PADDED_OFFSETS, WORKSPACE), (), (groups,))
+        launches = [pad, cast(Pass.tile, grid)]
+    return Plan("quantize", problem, tile, tuple(launches), workspace)
+
+
+def _as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:
+    """How many matrices there are, their layout, and whether x is contiguous along the rows instead of K."""
+    layouts = (problem.x, problem.values, problem.scales)
+    x, values, scales = (layout.transposed() if problem.column_major else layout for layout in layouts)
+    x_batch, values_batch, scales_batch = (layout.batch_stride() or 0 for layout in layouts)
+    *batch, rows, k = values.shape
+    batches, (x_row, x_k) = prod(batch), x.strides[-2:]
+    transposed = 1 in problem.block and x_row == 1 != x_k
+    if 1 in problem.block and not transposed and (rows == 1 or x_batch == rows * x_row) and batches > 1:
+        # Rows are independent, so matrices of a few rows need not leave their tiles half empty.
+        batches, rows, x_row = 1, batches * rows, x_batch // rows
+    outer = (x_batch, x_k if transposed else x_row)
+    aligned = problem.aligned and all(stride * problem.x_dtype.itemsize % 16 == 0 for stride in outer)
+    scales_row, scales_k = scales.strides[-2:]
+    strides = (x_batch, x_row, x_k, values_batch, values.strides[-2], scales_batch, scales_row, scales_k)
+    return batches, Matrices(*strides, rows, k, aligned and (transposed or x_k == 1)), transposed
+
+
+def _measuring_grid(tiles: Grid, square: bool, blocks: int) -> Grid:
+    """About `blocks` thread blocks for each matrix. Each one that casts reads all the parts of its scales."""
+    if square:
+        k_blocks = min(tiles.k_blocks, blocks)
+        row_blocks = min(tiles.row_blocks, blocks // k_blocks)
+        return Grid(row_blocks, k_blocks, row_blocks * k_blocks)
+    k_blocks = min(tiles.k_blocks, ceil_div(blocks, tiles.row_blocks), MOST_PARTS_PER_ROW)
+    return Grid(tiles.row_blocks, k_blocks, k_blocks)
+
+
+@cache
+def _cast_kernel(
+    pass_: Pass, tile: Tile, square: bool, grouped: bool, x_dtype: torch.dtype, dtype: torch.dtype, power_of_two: bool
+) -> Kernel:
+    threads = tile.row_threads * tile.k_threads
+    return Kernel(
+        name=f"quantize_{pass_.name}",
+        template="quantize/cast.cu",
+        constants={
+            "Input": x_dtype,
+            "Output": dtype,
+            "LARGEST": int(torch.finfo(dtype).max),
+            "POWER_OF_TWO": power_of_two,
+            "PASS": pass_,
+            "ROWS_SHARE": square,
+            "GROUPED": grouped,
+            "TRANSPOSED": tile.transposed,
+            "PIECE": PIECE,
+            "THREAD_ROWS": tile.thread_rows,
+            "ROW_THREADS": tile.row_threads,
+            "K_THREADS": tile.k_threads,
+        },
+        parameters=Parameters(0, 4, (Matrices, Grid)),
+        threads=threads,
+        shared_bytes=4 * threads * (1 if square else tile.thread_rows),
+        resident_blocks=SM_REGISTERS // (threads * REGISTERS[tile.thread_rows]),
+    )
+
+
+@cache
+def _pad_groups_kernel() -> Kernel:
+    parameters = Parameters(0, 3, (Groups,))
+    return Kernel(
+        "quantize_pad_groups", "quantize/pad_groups.cu", {"TILE_K": SCALE_BLOCK}, parameters, PAD_GROUPS_THREADS
+    )

@@ -1,0 +1,207 @@
+// Casts matrices of rows x K to FP8 values that are contiguous along K.
+//
+// Memory is the only limit: at 3 TB/s an SM has time for about 25 instructions per element, and this takes about 10.
+// So the kernel is many small blocks that each issue all their loads at once. A thread holds THREAD_ROWS x PIECE
+// elements. Where x is contiguous along the rows instead, that square is loaded by columns, which is the whole transpose.
+//
+// PASS says how a block learns the largest magnitude behind each scale:
+//   tile      the tile holds whole scale blocks
+//   row       the block walks its rows twice, the second time from the cache
+//   measure   the block walks its share of the tiles and only writes their maxima, for...
+//   measured  ...a second launch, which joins those parts
+#include "quantize/range.cuh"
+
+struct Matrices {
+    i64 x_batch, x_row, x_k, values_batch, values_row, scales_batch, scales_row, scales_k;  // strides
+    int rows, k;
+    int vectors;  // whether x can be read 16 bytes at a time
+};
+
+struct Grid { int row_blocks, k_blocks, parts; };
+
+struct Params {
+    const Input* x;
+    u8* values;
+    float* scales;
+    void* workspace;  // maxima [batch][part][row], or with GROUPED a Range for each tile along K
+    Matrices matrices;
+    Grid grid;
+};
+
+constexpr int TILE_ROWS = ROW_THREADS * THREAD_ROWS, TILE_K = K_THREADS * PIECE;
+constexpr int WORDS_PER_PIECE = PIECE * sizeof(Input) / 4, ELEMENTS_PER_VECTOR = 16 / sizeof(Input);
+
+// A thread has SCALES scales. It shares them with SHARERS threads, whose indices are SHARER_STEP apart.
+constexpr int SCALES = ROWS_SHARE ? 1 : THREAD_ROWS;
+constexpr int SHARERS = ROWS_SHARE ? THREADS : K_THREADS, SHARER_STEP = TRANSPOSED ? ROW_THREADS : 1;
+
+static_assert(PIECE == 8 && THREADS == ROW_THREADS * K_THREADS && SHARED_BYTES == 4 * THREADS * SCALES);
+static_assert(!TRANSPOSED || (THREAD_ROWS == PIECE && !ROWS_SHARE));
+
+using Elements = float[THREAD_ROWS][PIECE];
+using PerScale = float[SCALES];
+
+// Of the first element that a thread holds.
+struct Position { int batch, row, k; };
+
+INLINE float unpack(const Words4* vectors, int index) {
+    const int at = index * WORDS_PER_PIECE / PIECE;
+    const u32 word = vectors[at / 4].word[at % 4];
+    if constexpr (same_type<Input, f32>) return float_from_bits(word);
+    else if constexpr (same_type<Input, f16>) return to_float(f16{u16(word >> index % 2 * 16)});
+    else return float_from_bits(index % 2 ? word & 0xFFFF0000 : word << 16);
+}
+
+// Elements past the last row, or from `k_end` on, are zeros.
+INLINE void load(Elements& elements, const Params& params, Position at, int k_end) {
+    const Matrices& m = params.matrices;
+    const Input* first = params.x + at.batch * m.x_batch + at.row * m.x_row + at.k * m.x_k;
+    // A line runs along x's memory.
+    const int lines = TRANSPOSED ? k_end - at.k : m.rows - at.row, length = TRANSPOSED ? m.rows - at.row : k_end - at.k;
+    const i64 line_stride = TRANSPOSED ? m.x_k : m.x_row, stride = TRANSPOSED ? 1 : m.x_k;
+    const auto element = [&](int line, int i) -> float& { return TRANSPOSED ? elements[i][line] : elements[line][i]; };
+
+    const bool aligned = m.vectors && (TRANSPOSED || !GROUPED || at.k % ELEMENTS_PER_VECTOR == 0);
+    if (length <= 0 || (aligned && length >= PIECE)) {
+        Words4 vectors[THREAD_ROWS][WORDS_PER_PIECE / 4] = {};
+#pragma unroll
+        for (int line = 0; line < THREAD_ROWS; ++line)
+#pragma unroll
+            for (int v = 0; v < WORDS_PER_PIECE / 4; ++v)
+                if (line < lines && length > 0)
+                    vectors[line][v] = load_global(reinterpret_cast<const Words4*>(first + line * line_stride) + v);
+#pragma unroll
+        for (int line = 0; line < THREAD_ROWS; ++line)
+#pragma unroll
+            for (int i = 0; i < PIECE; ++i) element(line, i) = unpack(vectors[line], i);
+    } else {
+#pragma unroll
+        for (int line = 0; line < THREAD_ROWS; ++line)
+#pragma unroll
+            for (int i = 0; i < PIECE; ++i)
+                element(line, i) =
+                    line < lines && i < length ? to_float(load_global(first + line * line_stride + i * stride)) : 0.0f;
+    }
+}
+
+INLINE void store(const Elements& elements, const PerScale& inverse, const Params& params, Position at) {
+    const Matrices& m = params.matrices;
+    u8* first = params.values + at.batch * m.values_batch + at.row * m.values_row + at.k;
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; ++row) {
+        const float factor = inverse[row % SCALES];
+        u64 bytes = 0;
+#pragma unroll
+        for (int i = 0; i < PIECE; i += 2)
+            bytes |= u64(pack_fp8<Output>(elements[row][i] * factor, elements[row][i + 1] * factor)) << 8 * i;
+        if (at.row + row >= m.rows) break;
+        u8* to = first + row * m.values_row;
+        if (at.k + PIECE <= m.k) store_global(reinterpret_cast<u64*>(to), bytes);
+        else
+#pragma unroll 1
+            for (int i = 0; i < m.k - at.k; ++i) store_global(to + i, u8(bytes >> 8 * i));
+    }
+}
+
+INLINE void include(PerScale& maxima, const Elements& elements) {
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; ++row)
+#pragma unroll
+        for (int i = 0; i < PIECE; ++i) maxima[row % SCALES] = max_or_nan(maxima[row % SCALES], absolute(elements[row][i]));
+}
+
+// Leaves every thread with the maxima over all that share its scales. Called once.
+INLINE void join(PerScale& maxima) {
+#pragma unroll
+    for (int mask = SHARER_STEP; mask < lesser(SHARERS * SHARER_STEP, 32); mask *= 2)
+#pragma unroll
+        for (float& maximum : maxima) maximum = max_or_nan(maximum, shuffle_xor(maximum, mask));
+    if constexpr (SHARERS * SHARER_STEP > 32) {
+        static_assert(SHARERS * SHARER_STEP <= 32 || SHARERS * SHARER_STEP == THREADS);
+        const auto slot = [](int scale, int thread) { return shared_base() + 4 * (scale * THREADS + thread); };
+#pragma unroll
+        for (int i = 0; i < SCALES; ++i) store_shared(slot(i, thread_index()), maxima[i]);
+        sync_block();
+#pragma unroll
+        for (int i = 0; i < SCALES; ++i)
+#pragma unroll
+            for (int other = 32; other < THREADS; other += 32)
+                maxima[i] = max_or_nan(maxima[i], load_shared<float>(slot(i, thread_index() ^ other)));
+    }
+}
+
+INLINE float scale_for(float maximum) {
+    const float scale = max_or_nan(maximum, 1e-4f) * (1.0f / LARGEST);
+    constexpr u32 MANTISSA = (1 << 23) - 1;
+    return POWER_OF_TWO && scale == scale ? float_from_bits((bits_of(scale) + MANTISSA) & ~MANTISSA) : scale;
+}
+
+KERNEL(Params, params) {
+    const Matrices& m = params.matrices;
+    const Grid& grid = params.grid;
+
+    // Threads, and then blocks, follow x's memory.
+    const u32 thread = thread_index(), row_blocks = grid.row_blocks, k_blocks = grid.k_blocks;
+    const int batch = block_index() / (row_blocks * k_blocks);
+    const u32 block = block_index() - batch * row_blocks * k_blocks;
+    const int row_block = TRANSPOSED ? block % row_blocks : block / k_blocks;
+    const int k_block = TRANSPOSED ? block / row_blocks : block % k_blocks;
+    const int down = TRANSPOSED ? thread % ROW_THREADS : thread / K_THREADS;
+    const int across = TRANSPOSED ? thread / ROW_THREADS : thread % K_THREADS;
+    const Position own{batch, row_block * TILE_ROWS + down * THREAD_ROWS, k_block * TILE_K + across * PIECE};
+    const int sharer = ROWS_SHARE ? thread : across;
+    const auto has_scale = [&](int i) { return ROWS_SHARE || own.row + i < m.rows; };
+    const auto part_maxima = [&](int part) {
+        const i64 index = i64(batch) * grid.parts + part;
+        return static_cast<float*>(params.workspace) + (ROWS_SHARE ? index : index * m.rows + own.row);
+    };
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+
+    Elements elements;
+    PerScale maxima = {};
+    if constexpr (PASS == Pass::tile) {
+        Range source{k_block * TILE_K, m.k};
+        if constexpr (GROUPED) source = load_global(static_cast<const Range*>(params.workspace) + k_block);
+        load(elements, params, {batch, own.row, source.begin + across * PIECE}, source.end);
+        include(maxima, elements);
+    } else if constexpr (PASS == Pass::measured) {
+        load(elements, params, own, m.k);
+        for (int part = sharer; part < grid.parts; part += SHARERS)
+#pragma unroll
+            for (int i = 0; i < SCALES; ++i)
+                if (has_scale(i)) maxima[i] = max_or_nan(maxima[i], load_global(part_maxima(part) + i));
+    } else {
+        for (i64 row = own.row; row < m.rows; row += i64(row_blocks) * TILE_ROWS)
+            for (int k = own.k; k < m.k; k += k_blocks * TILE_K) {
+                load(elements, params, {batch, int(row), k}, m.k);
+                include(maxima, elements);
+            }
+    }
+    join(maxima);
+
+    if constexpr (PASS == Pass::measure) {
+#pragma unroll
+        for (int i = 0; i < SCALES; ++i)
+            if (sharer == 0 && has_scale(i)) store_global(part_maxima(ROWS_SHARE ? block : k_block) + i, maxima[i]);
+    } else {
+        // Of the blocks that share a scale, the first writes it.
+        const bool writes = sharer == 0 && (PASS == Pass::tile || (ROWS_SHARE ? block : k_block) == 0);
+        float* scales = params.scales + batch * m.scales_batch + k_block * m.scales_k;
+        PerScale inverse;
+#pragma unroll
+        for (int i = 0; i < SCALES; ++i) {
+            const float scale = scale_for(maxima[i]);
+            if (writes && has_scale(i)) store_global(scales + (ROWS_SHARE ? row_block : own.row + i) * m.scales_row, scale);
+            inverse[i] = 1.0f / scale;
+        }
+        if constexpr (PASS == Pass::row) {
+            for (int k = own.k; k < m.k; k += TILE_K) {
+                load(elements, params, {batch, own.row, k}, m.k);
+                store(elements, inverse, params, {batch, own.row, k});
+            }
+        } else {
+            store(elements, inverse, params, own);
+        }
+    }
+}

@@ -1,6 +1,8 @@
 """GEMM and attention kernels for NVIDIA Hopper, compiled for the caller's shapes at the first call."""
 
 from jitkern.errors import CacheMissError, CompileError, JitkernError
+from jitkern.fp8 import Fp8
+from jitkern.quantize import quantize
 from jitkern.runtime.plan import Plan, plan
 
-__all__ = ["CacheMissError", "CompileError", "JitkernError", "Plan", "plan"]
+__all__ = ["CacheMissError", "CompileError", "Fp8", "JitkernError", "Plan", "plan", "quantize"]

@@ -2,7 +2,9 @@
 
 from jitkern.errors import CacheMissError, CompileError, JitkernError
 from jitkern.fp8 import Fp8
+from jitkern.gemm.dense import gemm
+from jitkern.gemm.grouped import grouped_gemm
 from jitkern.quantize import quantize
 from jitkern.runtime.plan import Plan, plan
 
-__all__ = ["CacheMissError", "CompileError", "Fp8", "JitkernError", "Plan", "plan", "quantize"]
+__all__ = ["CacheMissError", "CompileError", "Fp8", "JitkernError", "Plan", "gemm", "grouped_gemm", "plan", "quantize"]

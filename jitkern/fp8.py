@@ -27,6 +27,8 @@ class Fp8:
     block: Block = (1, SCALE_BLOCK)
     offsets: torch.Tensor | None = None
 
+    requires_grad = False
+
     @property
     def shape(self) -> torch.Size:
         return self.values.shape

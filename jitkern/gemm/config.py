@@ -1,0 +1,206 @@
+"""The ways to tile a product, what each needs of an SM, and which are legal for a problem."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from math import gcd
+from typing import NamedTuple
+
+from jitkern.gemm.problem import Form, Grouping, Load, Order, Traits
+from jitkern.runtime.integers import ceil_div, round_up
+from jitkern.runtime.kernel import MAX_SHARED_BYTES
+from jitkern.runtime.tensor_map import widest_swizzle
+
+STEP_BYTES = 128  # of K in a stage: one swizzle span, and for FP8 one scale block
+HALF_SHARED_BYTES = (MAX_SHARED_BYTES - 1024) // 2  # each resident block reserves 1 KB
+
+# Registers of a producer and of a consumer thread, by the number of consumer warpgroups.
+_REGISTERS = {1: (0, 0), 2: (40, 232), 3: (32, 160)}
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """Sizes are wgmma's. In the `skinny` family the operands swap, so block_m runs along N and block_n along M."""
+
+    family: str
+    block_m: int
+    block_n: int
+    consumers: int
+    schedule: str = "plain"  # how the epilogue hides: plain (not at all), deferred or pingpong
+    cluster_m: int = 1
+    cluster_n: int = 1
+    split: int = 1
+    stages: int = 0
+
+    @property
+    def swapped(self) -> bool:
+        return self.family == "skinny"
+
+    @property
+    def slabs(self) -> int:
+        """The 64-row wgmmas of one warpgroup."""
+        return self.block_m // 64 // (1 if self.schedule == "pingpong" else self.consumers)
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split
+
+    def patches(self, m: int, n: int) -> int:
+        """How many times a cluster takes its tiles to cover one group."""
+        rows, columns = (n, m) if self.swapped else (m, n)
+        return ceil_div(rows, self.block_m * self.cluster_m) * ceil_div(columns, self.block_n * self.cluster_n)
+
+
+class Resources(NamedTuple):
+    """What follows from a config for given traits. The kernel asserts that it agrees."""
+
+    a: Form
+    b: Form
+    a_segment: int
+    b_segment: int
+    b_swizzle: int
+    width_step: int
+    out_transposed: bool
+    piece_n: int
+    staged_pieces: int
+    epilogue_bytes: int
+    shared_bytes: int
+    threads: int
+    registers: tuple[int, int]
+    resident_blocks: int
+
+
+def resources(traits: Traits, config: Config) -> Resources:
+    a, b = (traits.b, traits.a) if config.swapped else (traits.a, traits.b)
+    a_segment, b_segment = _segments(traits, config)
+    piece_n = _piece_n(traits, config)
+    ring_bytes = config.stages * _stage_bytes(traits, config) + 8
+    least = _least_epilogue_bytes(traits, config)
+    halved = ring_bytes + config.consumers * least <= HALF_SHARED_BYTES and _fits_half(traits, config)
+    staged_pieces, epilogue_bytes = 0, least
+    if _staged(traits, config):
+        piece_bytes = 64 * piece_n * traits.out_dtype.itemsize
+        room = ((HALF_SHARED_BYTES if halved else MAX_SHARED_BYTES) - ring_bytes) // config.consumers
+        pieces = config.slabs * config.block_n // piece_n
+        staged_pieces = ceil_div(pieces, ceil_div(pieces, room // piece_bytes))
+        epilogue_bytes = staged_pieces * piece_bytes
+    rebalanced = config.consumers > 1 and _live_registers(traits, config) > (120 if config.consumers == 2 else 80)
+    return Resources(
+        a=a,
+        b=b,
+        a_segment=a_segment,
+        b_segment=b_segment,
+        b_swizzle=widest_swizzle(config.block_n * 2) if b.mn_major else 128,
+        width_step=_width_step(traits, config),
+        out_transposed=(traits.order == Order.column_major) != config.swapped,
+        piece_n=piece_n,
+        staged_pieces=staged_pieces,
+        epilogue_bytes=epilogue_bytes,
+        shared_bytes=ring_bytes + config.consumers * epilogue_bytes,
+        threads=128 * config.consumers + (128 if rebalanced else 64 if traits.scaled else 32),
+        registers=_REGISTERS[config.consumers] if rebalanced else (0, 0),
+        resident_blocks=2 if halved else 1,
+    )
+
+
+def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
+    """The one enumerator, behind the cost model, JITKERN_KERNEL and the tests."""
+    return [
+        config
+        for config in _configs(traits._replace(m=0, n=0, k=0))
+        # A split has no loop over tiles, so all of its clusters must fit at once.
+        if config.cluster * (config.patches(load.m, load.n) * load.groups if config.split > 1 else 1) <= sms
+    ]
+
+
+def _tiles() -> Iterator[tuple[int, int, int, str]]:
+    for block_n in range(16, 257, 16):
+        yield 64, block_n, 1, "plain"
+        for schedule in ("plain", "deferred"):
+            yield 128, block_n, 2, schedule
+            yield 256, block_n, 2, schedule
+            yield 192, block_n, 3, schedule
+        yield 64, block_n, 2, "pingpong"
+        yield 128, block_n, 2, "pingpong"
+
+
+_CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), *((1, 1, split) for split in range(2, 9))]
+
+
+@lru_cache(maxsize=256)
+def _configs(traits: Traits) -> list[Config]:
+    configs = []
+    for family, tile, cluster in product(("wide", "skinny"), _tiles(), _CLUSTERS):
+        config = Config(family, *tile, *cluster)
+        if _is_legal(traits, config):
+            configs += [Config(family, *tile, *cluster, stages) for stages in _stage_counts(traits, config)]
+    return configs
+
+
+def _is_legal(traits: Traits, config: Config) -> bool:
+    if config.split > 1 and (config.schedule != "plain" or traits.grouping != Grouping.batch):
+        return False
+    if config.schedule == "deferred" and not (_staged(traits, config) and traits.out_dtype.itemsize == 2):
+        return False
+    if config.cluster_n > 1 and _width_step(traits, config) < config.block_n:
+        return False
+    return _live_registers(traits, config) <= (208 if config.consumers < 3 else 136)
+
+
+def _stage_counts(traits: Traits, config: Config) -> list[int]:
+    """As many stages as fit an SM, and as many as fit half of one."""
+    rooms = (MAX_SHARED_BYTES, HALF_SHARED_BYTES) if _fits_half(traits, config) else (MAX_SHARED_BYTES,)
+    fixed = config.consumers * _least_epilogue_bytes(traits, config) + 8
+    counts = {min((room - fixed) // _stage_bytes(traits, config), 16) for room in rooms}
+    if config.split == 1 and config.slabs * config.block_n >= 128:
+        counts.add(max(counts) - 1)
+    return sorted(count for count in counts if count >= 3)
+
+
+def _live_registers(traits: Traits, config: Config) -> int:
+    sums = config.slabs * config.block_n // 2
+    return sums + (config.block_n // 2 if traits.scaled else 0) + (sums // 2 if config.schedule == "deferred" else 0)
+
+
+def _fits_half(traits: Traits, config: Config) -> bool:
+    return _live_registers(traits, config) <= {1: 128, 2: 48 if traits.scaled else 64, 3: 0}[config.consumers]
+
+
+def _staged(traits: Traits, config: Config) -> bool:
+    return traits.order != Order.strided and config.split == 1
+
+
+def _piece_n(traits: Traits, config: Config) -> int:
+    return widest_swizzle(config.block_n * traits.out_dtype.itemsize) // traits.out_dtype.itemsize
+
+
+def _least_epilogue_bytes(traits: Traits, config: Config) -> int:
+    """Of one warpgroup."""
+    if _staged(traits, config):
+        return min(8192, 64 * config.slabs * config.block_n * traits.out_dtype.itemsize)
+    return (config.split - 1) * ceil_div(config.slabs * config.block_n // 8, config.split) * 128 * 16
+
+
+def _stage_bytes(traits: Traits, config: Config) -> int:
+    """Operands, scales and two barriers."""
+    extents = (config.block_m, config.block_n)
+    scales = sum(
+        round_up(4 * extent // segment, 16) for extent, segment in zip(extents, _segments(traits, config), strict=True)
+    )
+    return sum(extents) * STEP_BYTES + (scales if traits.scaled else 0) + 16
+
+
+def _segments(traits: Traits, config: Config) -> tuple[int, int]:
+    """How many of a tile's rows, and of its columns, are sure to share a scale."""
+    starts_anywhere = traits.grouping in (Grouping.offsets, Grouping.spans, Grouping.counts)
+    tokens, weights = 1 if starts_anywhere else traits.a.granule or 1, traits.b.granule or 1
+    rows, columns = (weights, tokens) if config.swapped else (tokens, weights)
+    return gcd(rows, config.block_m), gcd(columns, config.block_n)
+
+
+def _width_step(traits: Traits, config: Config) -> int:
+    """Where groups have any number of tokens along the columns, each tile picks among several wgmma widths."""
+    if config.swapped and traits.grouping not in (Grouping.batch, Grouping.depth) and not traits.a.mn_major:
+        return 16 if config.block_n <= 128 else 32
+    return config.block_n

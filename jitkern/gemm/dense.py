@@ -1,0 +1,154 @@
+"""jitkern.gemm."""
+
+from typing import Any
+
+import torch
+
+from jitkern.errors import JitkernError
+from jitkern.fp8 import SCALE_BLOCK, Fp8
+from jitkern.gemm import batches
+from jitkern.gemm.autograd import differentiable_gemm
+from jitkern.gemm.call import Call, Product, by_slot, kernel_call, matrix_signature, reference_call
+from jitkern.gemm.config import Config
+from jitkern.gemm.cost import rounded
+from jitkern.gemm.mixed import needs_quantizing, plan_with_quantize, result_dtype
+from jitkern.gemm.operands import OUT_TYPES, Matrix, read_operands, read_output
+from jitkern.gemm.problem import Activation, Grouping, Load, Problem, Traits
+from jitkern.quantize import quantize
+from jitkern.reference import gemm as reference
+from jitkern.runtime.arguments import check_tensor
+from jitkern.runtime.device import resolve
+from jitkern.runtime.memo import Memo, signature
+from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.selection import declare_operation
+from jitkern.runtime.settings import warm_key
+
+_calls: Memo[Call] = Memo()
+
+
+def gemm(
+    a: Matrix,
+    b: Matrix,
+    *,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    out: torch.Tensor | None = None,
+    accumulate: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """`activation(a @ b + bias)` for a [..., M, K] and b [..., K, N], summed in float32 and rounded once.
+
+    Layouts are read from the strides, so `gemm(x, w.T)` copies nothing. `accumulate` adds the result to `out`.
+    """
+    key = (
+        matrix_signature(a),
+        matrix_signature(b),
+        bias is None or signature(bias),
+        signature(out),
+        activation,
+        accumulate,
+        out_dtype,
+        warm_key(),
+    )
+    try:
+        call = _calls[key]
+    except (KeyError, TypeError):  # an unhashable argument is a wrong one, which validation explains
+        call = _calls.remember(key, _prepare(a, b, bias, activation, out, accumulate, out_dtype))
+    if torch.is_grad_enabled() and (
+        a.requires_grad
+        or b.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (out is not None and out.requires_grad)
+    ):
+        return differentiable_gemm(gemm, a, b, bias, activation, out, out_dtype)
+    return call(a, b, bias, None, out)
+
+
+def _plan(
+    a: Matrix,
+    b: Matrix,
+    *,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    out: torch.Tensor | None = None,
+    accumulate: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Plan:
+    if needs_quantizing(a, b):
+        options = {"bias": bias, "activation": activation, "out": out, "accumulate": accumulate, "out_dtype": out_dtype}
+        return plan_with_quantize(_plan, a, b, **options)
+    product = _validate(a, b, bias, activation, out, accumulate, out_dtype)
+    return product.plan(resolve("gemm", product.a.device)[1])
+
+
+def _prepare(a: Any, b: Any, bias: Any, activation: Any, out: Any, accumulate: bool, out_dtype: Any) -> Call:
+    if needs_quantizing(a, b):
+        options = {"activation": activation, "accumulate": accumulate, "out_dtype": result_dtype(a, out, out_dtype)}
+        return lambda a, b, bias, _, out: gemm(quantize(a), b, bias=bias, out=out, **options)
+    product = _validate(a, b, bias, activation, out, accumulate, out_dtype)
+    device, target = resolve("gemm", product.a.device)
+    if device is not None and (plan := product.plan(target)).launches:
+        return kernel_call(product, plan, device, by_slot(a, b, bias, None), out)
+    return reference_call(
+        product,
+        lambda a, b, bias, _, out: reference.gemm(a, b, out, bias=bias, activation=activation, accumulate=accumulate),
+    )
+
+
+def _validate(
+    a: object, b: object, bias: object, activation: object, out: object, accumulate: bool, out_dtype: Any
+) -> Product:
+    left, right = read_operands(a, b)
+    output = read_output(
+        "out", out, (*batches.broadcast(left, right), left.extent, right.extent), left, out_dtype, accumulate
+    )
+    if bias is not None:
+        bias = check_tensor("bias", bias, OUT_TYPES, left.device, (right.extent,))
+    if activation is not None and not (isinstance(activation, str) and activation in reference.ACTIVATIONS):
+        raise JitkernError(
+            f"activation must be one of {', '.join(map(str, reference.ACTIVATIONS))}, got {activation!r}"
+        )
+
+    rows, batch, repeats = batches.fold(left, right, output)
+    m, n, k = rows.size, right.extent, left.depth
+    a_stride, b_stride, out_stride, a_scale_stride, b_scale_stride = batch.strides
+    if b_stride:  # both operands are activations, and a request may change any size
+        fixed = (0, 0, 0)
+    elif (left.form.mn_major and right.form.mn_major) or (isinstance(b, Fp8) and b.block == (SCALE_BLOCK, 1)):
+        fixed = (m, n, 0)  # a weight gradient: the tokens are K
+    else:
+        fixed = (0, n, k)
+    traits = Traits(
+        left.form,
+        right.form,
+        output.dtype,
+        output.order,
+        Grouping.batch,
+        *fixed,
+        bool(accumulate),
+        None if bias is None else bias.dtype,
+        Activation[activation or "none"],
+    )
+    left = left._replace(pitch=rows.strides[0], scale_strides=(rows.strides[3], left.scale_strides[1]))
+    problem = Problem(
+        traits,
+        m,
+        n,
+        k,
+        batch.size,
+        left.strides(batch.size if a_stride or a_scale_stride else 1, a_stride, a_scale_stride),
+        right.strides(batch.size if b_stride or b_scale_stride else 1, b_stride, b_scale_stride),
+        (rows.strides[2], output.strides[-1], out_stride),
+        0 if bias is None else bias.stride(0),
+    )
+    load = Load(
+        traits.m or rounded(m),
+        traits.n or rounded(n),
+        traits.k or rounded(k),
+        batch.size if batch.size < 64 else rounded(batch.size),
+    )
+    return Product(problem, load, left, right, output, repeats)
+
+
+declare_operation("gemm", ("wide", "skinny"), Config)
+PLANNERS[gemm] = _plan

@@ -1,0 +1,167 @@
+"""From problems and a config to a kernel, its descriptors and its arguments."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from jitkern.gemm.config import STEP_BYTES, Config, Resources, resources
+from jitkern.gemm.problem import Form, Grouping, Problem, Strides, Traits
+from jitkern.runtime.integers import INT32_MAX, check_limit
+from jitkern.runtime.kernel import Kernel
+from jitkern.runtime.launch import Launch
+from jitkern.runtime.parameters import Int32, Int64, Parameters
+from jitkern.runtime.tensor_map import RAGGED_ROWS, TensorMap, ragged, tensor_map
+from jitkern.runtime.wgmma import Wgmma
+
+# A call's addresses: these two, then the next five for each problem.
+BIAS, TABLE = 0, 1
+A, B, OUT, A_SCALES, B_SCALES = range(2, 7)
+SLOTS_PER_PROBLEM = 5
+
+LIST_CAPACITY = 64  # problems whose descriptors fit one kernel's parameters
+
+EXPERIMENT = {"PREFETCH_STEPS": 4, "PREFETCH_TOKENS": True, "TRIGGER": 2, "STREAMED": False, "STORE_FIRST": False}
+
+
+class Shape(NamedTuple):
+    out_row_stride: Int64
+    out_column_stride: Int64
+    out_batch_stride: Int64
+    a_scales_across: Int64
+    a_scales_along_k: Int64
+    a_scales_batch: Int64
+    b_scales_across: Int64
+    b_scales_along_k: Int64
+    b_scales_batch: Int64
+    rows: Int32
+    columns: Int32
+    depth: Int32
+
+
+class Common(NamedTuple):
+    bias_stride: Int64
+    groups: Int32
+    a_batches: Int32
+    b_batches: Int32
+
+
+@lru_cache(maxsize=4096)
+def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
+    needs = resources(traits, config)
+    capacity = LIST_CAPACITY if traits.grouping == Grouping.list else 1
+    rows, columns = (traits.n, traits.m) if config.swapped else (traits.m, traits.n)
+    widths = [*range(needs.width_step, config.block_n, needs.width_step), config.block_n]
+    kernel = Kernel(
+        name=f"gemm_{config.family}_{config.block_m}x{config.block_n}",
+        template="gemm/kernel.cu",
+        constants={
+            "A": needs.a.dtype,
+            "B": needs.b.dtype,
+            "Out": traits.out_dtype,
+            "Bias": traits.bias_dtype or torch.float32,
+            "HAS_BIAS": traits.bias_dtype is not None,
+            "ACTIVATION": traits.activation,
+            "ACCUMULATE": traits.accumulate,
+            "GROUPING": traits.grouping,
+            "PROBLEMS": capacity,
+            "ROWS": rows,
+            "COLUMNS": columns,
+            "DEPTH": traits.k,
+            "SWAPPED": config.swapped,
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "BLOCK_K": STEP_BYTES // needs.a.dtype.itemsize,
+            "WIDTH_STEP": needs.width_step,
+            "BAND": 2048 // (config.block_m * config.cluster_m),
+            "CONSUMERS": config.consumers,
+            "PINGPONG": config.schedule == "pingpong",
+            "DEFERRED": config.schedule == "deferred",
+            "CLUSTER_M": config.cluster_m,
+            "CLUSTER_N": config.cluster_n,
+            "SPLIT": config.split,
+            "STAGES": config.stages,
+            "A_MN_MAJOR": needs.a.mn_major,
+            "B_MN_MAJOR": needs.b.mn_major,
+            "B_SWIZZLE": needs.b_swizzle,
+            "A_SCALE_GRANULE": needs.a.granule or 1,
+            "B_SCALE_GRANULE": needs.b.granule or 1,
+            "A_SCALE_SEGMENT": needs.a_segment,
+            "B_SCALE_SEGMENT": needs.b_segment,
+            "OUT_TRANSPOSED": needs.out_transposed,
+            "PIECE_N": needs.piece_n,
+            "STAGED_PIECES": needs.staged_pieces,
+            "EPILOGUE_BYTES": needs.epilogue_bytes,
+            "PRODUCER_REGISTERS": needs.registers[0],
+            "CONSUMER_REGISTERS": needs.registers[1],
+            **EXPERIMENT,
+        },
+        parameters=Parameters(3 * capacity, 3 * capacity + 2, (Shape,) * capacity + (Common,)),
+        threads=needs.threads,
+        shared_bytes=needs.shared_bytes,
+        cluster=config.cluster,
+        resident_blocks=needs.resident_blocks,
+        wgmmas=tuple(Wgmma(width, needs.a.dtype, needs.b.dtype) for width in widths),
+    )
+    return kernel, needs
+
+
+def describe_launch(problems: Sequence[Problem], positions: Sequence[int], config: Config, sms: int) -> Launch:
+    """One launch for problems of the same traits. `positions` are their places among the call's addresses."""
+    first = problems[0]
+    kernel, needs = specialise(first.traits, config)
+    listed = first.traits.grouping == Grouping.list
+    spare = LIST_CAPACITY - len(problems) if listed else 0
+    entries = [_entry(problem, config, needs) for problem in problems]
+    a_maps, b_maps, out_maps, shapes = zip(*entries, *entries[:1] * spare, strict=True)
+
+    offsets = [SLOTS_PER_PROBLEM * position for position in (*positions, *(positions[0],) * spare)]
+    roles = (B, A, OUT, OUT, B_SCALES, A_SCALES) if config.swapped else (A, B, OUT, OUT, A_SCALES, B_SCALES)
+    slots = (*[role + offset for role in roles for offset in offsets], BIAS, TABLE)
+
+    a, b = (first.b, first.a) if config.swapped else (first.a, first.b)
+    common = Common(first.bias_stride, len(problems) if listed else first.groups, a.batches, b.batches)
+    patches = check_limit("the number of tiles", sum([_most_patches(each, config) for each in problems]), INT32_MAX)
+    blocks = min(patches, sms // config.cluster) * config.cluster
+    return Launch(kernel, blocks, slots, a_maps + b_maps + out_maps, (*shapes, common))
+
+
+def _most_patches(problem: Problem, config: Config) -> int:
+    if problem.traits.grouping in (Grouping.offsets, Grouping.spans):
+        return config.patches(problem.m, problem.n) + config.patches(1, problem.n) * problem.groups
+    return config.patches(problem.m, problem.n) * problem.groups
+
+
+def _entry(problem: Problem, config: Config, needs: Resources) -> tuple[TensorMap, TensorMap, TensorMap, Shape]:
+    traits, rows, columns, depth, groups, a, b, (row_stride, column_stride, batch_stride), _ = problem
+    check_limit("the largest of M, N and K", max(rows, columns, depth), RAGGED_ROWS)
+    if config.swapped:
+        a, b, rows, columns, row_stride, column_stride = b, a, columns, rows, column_stride, row_stride
+    a_map = _operand_map(needs.a, a, rows, depth, config.block_m, 128, config.cluster_n)
+    b_map = _operand_map(needs.b, b, columns, depth, config.block_n, needs.b_swizzle, config.cluster_m)
+    batches, size = groups if batch_stride else 1, traits.out_dtype.itemsize
+    if not needs.staged_pieces:
+        out_map = a_map  # never used
+    elif needs.out_transposed:
+        out_map = _map(traits.out_dtype, rows, column_stride, batches, batch_stride, 128, needs.piece_n)
+    else:
+        out_map = _map(traits.out_dtype, columns, row_stride, batches, batch_stride, needs.piece_n * size, 64)
+    shape = Shape(row_stride, column_stride, batch_stride, *a.scales, *b.scales, rows, columns, depth)
+    return a_map, b_map, out_map, shape
+
+
+def _operand_map(
+    form: Form, strides: Strides, extent: int, depth: int, block: int, swizzle: int, sharers: int
+) -> TensorMap:
+    inner, box_rows = (extent, STEP_BYTES // form.dtype.itemsize) if form.mn_major else (depth, block)
+    return _map(form.dtype, inner, strides.pitch, strides.batches, strides.batch, swizzle, box_rows // sharers)
+
+
+@lru_cache(maxsize=16384)
+def _map(
+    dtype: torch.dtype, inner: int, pitch: int, batches: int, batch_stride: int, swizzle: int, box_rows: int
+) -> TensorMap:
+    # Every map is ragged: the kernel supplies the row count, so a new token count encodes nothing.
+    sizes, box = (inner, RAGGED_ROWS, batches), (swizzle // dtype.itemsize, box_rows)
+    return ragged(tensor_map(dtype, sizes, (pitch, batch_stride), box, swizzle))

@@ -1,0 +1,171 @@
+"""jitkern.grouped_gemm on lists: each problem has descriptors of its own, which travel as kernel parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from jitkern.errors import JitkernError
+from jitkern.fp8 import Fp8
+from jitkern.gemm.autograd import refuse_gradients
+from jitkern.gemm.call import mark_modified, matrix_signature, staged, workspace_for
+from jitkern.gemm.cost import choose, rounded
+from jitkern.gemm.launch import LIST_CAPACITY, describe_launch
+from jitkern.gemm.operands import OUT_TYPES, Copy, Matrix, Output, read_operands, read_output
+from jitkern.gemm.problem import Grouping, Load, Problem, Traits
+from jitkern.reference import gemm as reference
+from jitkern.runtime.arguments import check_disjoint, check_tensor, span
+from jitkern.runtime.device import Target, resolve
+from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.launch import bind
+from jitkern.runtime.memo import Memo, signature
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.settings import warm_key
+
+_Call = Callable[[Sequence[Any], Sequence[Any], Sequence[torch.Tensor] | None], Sequence[torch.Tensor]]
+
+_calls: Memo[_Call] = Memo(256)  # few, because a key and its descriptors grow with the list
+
+
+class _Listing(NamedTuple):
+    problems: list[Problem]
+    outputs: list[Output]
+    copies: dict[str, Copy]
+    device: torch.device
+
+    def plan(self, target: Target) -> Plan:
+        alike: dict[Traits, list[int]] = defaultdict(list)
+        for position, problem in enumerate(self.problems):
+            if problem.m and problem.n and not target.selection.reference:
+                alike[problem.traits].append(position)
+        launches, configs = [], []
+        for traits, positions in alike.items():
+            sizes = zip(*(self.problems[position][1:4] for position in positions), strict=True)
+            m, n, k = (rounded(ceil_div(sum(size), len(positions))) for size in sizes)
+            configs.append(choose(traits, Load(m, n, k, min(len(positions), LIST_CAPACITY)), target))
+            positions.sort(key=lambda position: -self.problems[position].k)  # long tiles first
+            count = ceil_div(len(positions), LIST_CAPACITY)
+            for share in (positions[first::count] for first in range(count)):
+                launches.append(describe_launch([self.problems[i] for i in share], share, configs[-1], target.sms))
+        config = configs[0] if len(configs) == 1 else configs
+        return Plan(
+            "grouped_gemm", f"a list of {len(self.problems)}", config, tuple(launches), workspace_for(self.copies)
+        )
+
+
+def listed_gemm(a: Sequence[Matrix], b: Any, out: Any, accumulate: bool, out_dtype: torch.dtype | None) -> Any:
+    outs = _outputs(a, b, out)
+    if not a:
+        return [] if out is None else out
+    signatures = (*map(matrix_signature, a), *map(matrix_signature, b), *map(signature, outs or ()))
+    key = (signatures, len(a), accumulate, out_dtype, warm_key())
+    try:
+        call = _calls[key]
+    except (KeyError, TypeError):
+        call = _calls.remember(key, _prepare(a, b, outs, accumulate, out_dtype))
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (*a, *b, *(outs or ()))):
+        raise refuse_gradients("grouped_gemm")
+    results = call(a, b, outs)
+    return results if out is None else out
+
+
+def plan_listed(a: Sequence[Matrix], b: Any, out: Any, accumulate: bool, out_dtype: torch.dtype | None) -> Plan:
+    listing = _validate(a, b, _outputs(a, b, out), accumulate, out_dtype)
+    return listing.plan(resolve("grouped_gemm", listing.device)[1])
+
+
+def _outputs(a: Sequence[Matrix], b: object, out: object) -> Sequence[torch.Tensor] | None:
+    outs: Any = out.unbind() if isinstance(out, torch.Tensor) and out.dim() == 3 else out
+    for name, value in (("b", b), ("out", a if out is None else outs)):
+        if not isinstance(value, list | tuple) or len(value) != len(a):
+            got = f"{len(value)}" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+            raise JitkernError(f"{name} must be a list of {len(a)} like a, got {got}")
+    return None if out is None else list(outs)
+
+
+def _validate(
+    a: Sequence[Any], b: Sequence[Any], outs: Sequence[Any] | None, accumulate: bool, out_dtype: Any
+) -> _Listing:
+    problems, outputs, devices = [], [], []
+    copies: dict[str, Copy] = {}
+    for i, pair in enumerate(zip(a, b, strict=True)):
+        names = (f"a[{i}]", f"b[{i}]")
+        left, right = read_operands(*pair, names=names)
+        devices.append(left.device)
+        if left.batch_shape or right.batch_shape or left.device != devices[0]:
+            got = f"{list(pair[0].shape)} and {list(pair[1].shape)} on {left.device}"
+            raise JitkernError(f"a[{i}] and b[{i}] must be matrices on {devices[0]}, got {got}")
+        out = None if outs is None else check_tensor(f"out[{i}]", outs[i], OUT_TYPES)
+        output = read_output(f"out[{i}]", out, (left.extent, right.extent), left, out_dtype, accumulate)
+        traits = Traits(left.form, right.form, output.dtype, output.order, Grouping.list, 0, 0, 0, bool(accumulate))
+        strides = (output.strides[0], output.strides[1], 0)
+        problems.append(
+            Problem(traits, left.extent, right.extent, left.depth, 1, left.strides(), right.strides(), strides)
+        )
+        outputs.append(output)
+        copies |= {name: operand.copy for name, operand in zip(names, (left, right), strict=True) if operand.copy}
+    return _Listing(problems, outputs, copies, devices[0] if devices else torch.device("meta"))
+
+
+def _prepare(a: Sequence[Any], b: Sequence[Any], outs: Sequence[Any] | None, accumulate: bool, out_dtype: Any) -> _Call:
+    listing = _validate(a, b, outs, accumulate, out_dtype)
+    _, outputs, copies, where = listing
+    device, target = resolve("grouped_gemm", where)
+    plan = listing.plan(target)
+    runs = [bind(launch, device) for launch in plan.launches] if device is not None else None
+    workspace = plan.workspace
+    spans = [0 if tensor is None else span(tensor) for tensor in _in_slot_order(a, b, outs)] if outs else []
+
+    def call(a: Sequence[Any], b: Sequence[Any], outs: Sequence[torch.Tensor] | None) -> Sequence[torch.Tensor]:
+        if outs is None:
+            outs = [torch.empty(output.shape, dtype=output.dtype, device=where) for output in outputs]
+        tensors = _in_slot_order(a, b, outs)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if spans:
+            _refuse_overlap(tensors, addresses, spans)
+            mark_modified(outs)
+        if runs is None:
+            for operands in zip(a, b, outs, strict=True):
+                reference.gemm(*operands, accumulate=accumulate)
+            return outs
+        if copies:
+            memory = workspace.obtain(where)
+            for slot, tensor in enumerate(tensors):
+                if (name := _slot_name(slot)) in copies:
+                    addresses[slot] = staged(tensor, name, copies[name], workspace, memory).data_ptr()
+        with_shared_slots = (0, 0, *addresses)
+        for run in runs:
+            run(with_shared_slots)
+        return outs
+
+    return call
+
+
+_ROLES = ("a[{}]", "b[{}]", "out[{}]", "a[{}].scales", "b[{}].scales")
+
+
+def _slot_name(slot: int) -> str:
+    position, role = divmod(slot, len(_ROLES))
+    return _ROLES[role].format(position)
+
+
+def _in_slot_order(a: Sequence[Any], b: Sequence[Any], outs: Sequence[torch.Tensor]) -> list[Any]:
+    tensors: list[Any] = []
+    for x, y, out in zip(a, b, outs, strict=True):
+        tensors += (x.values, y.values, out, x.scales, y.scales) if isinstance(x, Fp8) else (x, y, out, None, None)
+    return tensors
+
+
+def _refuse_overlap(tensors: list[Any], addresses: list[int], spans: list[int]) -> None:
+    """Sweeps over the tensors by address, so that only neighbours in memory are compared."""
+    open_outputs: list[int] = []
+    open_inputs: list[int] = []
+    for slot in sorted((slot for slot, size in enumerate(spans) if size), key=addresses.__getitem__):
+        start, is_output = addresses[slot], slot % len(_ROLES) == 2
+        for others in (open_outputs, open_inputs) if is_output else (open_outputs,):
+            others[:] = [other for other in others if addresses[other] + spans[other] > start]
+            for other in others:
+                written, read = (slot, other) if is_output else (other, slot)
+                check_disjoint(_slot_name(written), tensors[written], {_slot_name(read): tensors[read]})
+        (open_outputs if is_output else open_inputs).append(slot)

@@ -1,0 +1,198 @@
+// From a warpgroup's sums to the output: through shared memory and TMA, or straight from registers.
+#pragma once
+#include "gemm/activation.cuh"
+#include "gemm/memory.cuh"
+
+constexpr bool STAGED = STAGED_PIECES > 0;
+
+// Sums start from the bias, whose loads then wait alongside the tile's first stage.
+INLINE void start_sums(Sums& sums, const Params& p, const Work& tile, Seat seat) {
+    const bool biased = HAS_BIAS && (SPLIT == 1 || cluster_rank() == 0);
+    const Range features = SWAPPED ? tile.rows : tile.columns;
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 2; ++i) {
+            const int feature = lesser(features.begin + (SWAPPED ? seat.row(slab, i) : seat.column(i)), features.end - 1);
+            sums[slab][i] = biased ? to_float(load_global(p.bias + feature * p.common.bias_stride)) : 0;
+        }
+}
+
+// A thread's view of the output tile in global memory, four sums at a time.
+struct Output {
+    Out* first;
+    i64 row_stride, column_stride;
+    int rows, columns;
+
+    INLINE Output(const Params& p, const Work& tile, Seat seat) {
+        const Shape& shape = p.shape[tile.problem];
+        const int row = tile.rows.begin + seat.row(0, 0), column = tile.columns.begin + seat.column(0);
+        row_stride = shape.out_row_stride, column_stride = shape.out_column_stride;
+        first = p.out[tile.problem] + tile.out_batch * shape.out_batch_stride + row * row_stride + column * column_stride;
+        rows = tile.rows.end - row, columns = tile.columns.end - column;
+    }
+
+    INLINE void visit(int slab, int entry, auto body) const {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+            const int row = 64 * slab + j / 2 * 8, column = 2 * entry + j % 2;
+            if (row < rows && column < columns) body(j, first + row * row_stride + column * column_stride);
+        }
+    }
+
+    // TMA adds float32 by itself. It would round a 16-bit sum twice, so there the old value is read.
+    INLINE void finish(float* four, int slab, int entry) const {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) four[j] = activate(four[j]);
+        if constexpr (ACCUMULATE && !(STAGED && same_type<Out, f32>)) {
+            Out old[4] = {};
+            visit(slab, entry, [&](int j, Out* address) { old[j] = load_global(address); });
+#pragma unroll
+            for (int j = 0; j < 4; ++j) four[j] += to_float(old[j]);
+        }
+    }
+
+    INLINE void store(const float* four, int slab, int entry) const {
+        visit(slab, entry, [&]<typename T>(int j, T* address) {
+            if constexpr (same_type<T, f32>) store_global(address, four[j]);
+            else store_global(address, T{u16(pack<T>(four[j], 0))});
+        });
+    }
+};
+
+INLINE void for_each_four(auto body) {
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+        for (int entry = 0; entry < BLOCK_N / 2; entry += 4) body(slab, entry);
+}
+
+// The blocks of a cluster each summed a share of K. Each owns a share of the tile: it is sent the others' sums for
+// that share and adds them in a fixed order. Pushing needs no cluster barrier, so a block leaves once it is done.
+INLINE void reduce_split_and_store(Sums& sums, const Output& output, Shared shared, Seat seat) {
+    constexpr int FOURS = SLABS * BLOCK_N / 8, SHARE_BYTES = ceil_div(FOURS, SPLIT) * 128 * sizeof(Float4);
+    static_assert(SPLIT == 1 || EPILOGUE_BYTES == (SPLIT - 1) * SHARE_BYTES);
+    const u32 rank = cluster_rank(), inbox = shared.epilogue(seat.warpgroup) + thread_index() % 128 * sizeof(Float4);
+    const auto index = [](int slab, int entry) { return slab * BLOCK_N / 8 + entry / 4; };
+    const auto owner = [&](int slab, int entry) { return u32(index(slab, entry) + seat.warp) % SPLIT; };
+    const auto place = [&](int slab, int entry, int sender) {
+        return inbox + sender * SHARE_BYTES + index(slab, entry) / SPLIT * 128 * int(sizeof(Float4));
+    };
+
+    int owned = 0;
+    for_each_four([&](int slab, int entry) {
+        const float* four = &sums[slab][entry];
+        const u32 to = owner(slab, entry);
+        if (to == rank) ++owned;
+        else send_to_block(to, place(slab, entry, rank - (rank > to)), {four[0], four[1], four[2], four[3]}, shared.sums_barrier());
+    });
+    if (seat.lane == 0) barrier_arrive_expecting(shared.sums_barrier(), owned * (SPLIT - 1) * 32 * sizeof(Float4));
+    barrier_wait(shared.sums_barrier(), 0);
+
+    for_each_four([&](int slab, int entry) {
+        if (owner(slab, entry) != rank) return;
+        float* four = &sums[slab][entry];
+#pragma unroll
+        for (int sender = 0; sender < SPLIT - 1; ++sender) {
+            const Float4 part = load_shared<Float4>(place(slab, entry, sender));
+            four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
+        }
+        output.finish(four, slab, entry);
+        output.store(four, slab, entry);
+    });
+}
+
+// A finished tile, held in registers and handed to TMA in rounds of STAGED_PIECES pieces of 64 x PIECE_N.
+// With DEFERRED, the rounds run under the next tile's wgmmas, so the tensor cores pause only for the rounding.
+template <typename T> struct Outbox {
+    static constexpr bool NARROW = sizeof(T) == 2;
+    static constexpr int PER_SLAB = BLOCK_N / PIECE_N, PIECES = SLABS * PER_SLAB;
+    static constexpr int ROUNDS = ceil_div(PIECES, greater(STAGED_PIECES, 1));
+    static constexpr int WORDS = PIECE_N / 2 * sizeof(T) / 4;
+    using Piece = SharedTile<T, OUT_TRANSPOSED ? PIECE_N : 64, OUT_TRANSPOSED ? 64 : PIECE_N,
+                             OUT_TRANSPOSED ? 128 : PIECE_N * sizeof(T)>;
+    static_assert(!STAGED || EPILOGUE_BYTES == STAGED_PIECES * Piece::BYTES);
+
+    u32 words[PIECES][WORDS];
+    Work tile;
+    int next_round = ROUNDS;
+
+    INLINE void fill(const Sums& sums, const Work& finished) {
+        tile = finished, next_round = 0;
+#pragma unroll
+        for (int piece = 0; piece < PIECES; ++piece) {
+            const float* from = &sums[piece / PER_SLAB][piece % PER_SLAB * PIECE_N / 2];
+#pragma unroll
+            for (int i = 0; i < WORDS; ++i) {
+                if constexpr (NARROW) words[piece][i] = pack<T>(from[2 * i], from[2 * i + 1]);
+                else words[piece][i] = bits_of(from[i]);
+            }
+        }
+    }
+
+    INLINE void send_next(const Params& p, Shared shared, Seat seat) {
+        if (next_round == ROUNDS) return;
+#pragma unroll
+        for (int round = 0; round < ROUNDS; ++round)
+            if (round == next_round) send(round, p, shared, seat);
+        ++next_round;
+    }
+
+    INLINE void send_rest(const Params& p, Shared shared, Seat seat) {
+#pragma unroll
+        for (int round = 0; round < ROUNDS; ++round)
+            if (round >= next_round) send(round, p, shared, seat);
+        next_round = ROUNDS;
+    }
+
+    INLINE void send(int round, const Params& p, Shared shared, Seat seat) const {
+        const auto for_each_piece = [&](auto body) {
+#pragma unroll
+            for (int i = 0; i < STAGED_PIECES; ++i)
+                if (const int piece = round * STAGED_PIECES + i; piece < PIECES)
+                    body(piece, Piece{shared.epilogue(seat.warpgroup) + i * Piece::BYTES});
+        };
+        if (seat.warp == 0) tma_wait_read<0>();
+        named_sync(STAGING_BARRIER + seat.warpgroup, 128);
+        for_each_piece([&](int piece, Piece buffer) { write(words[piece], buffer, seat); });
+        fence_async_proxy();
+        named_sync(STAGING_BARRIER + seat.warpgroup, 128);
+        if (seat.warp == 0 && elect_one()) {
+            for_each_piece([&](int piece, Piece buffer) { store(piece, buffer, p.d[tile.problem], seat); });
+            tma_commit();
+        }
+    }
+
+    static INLINE void write(const u32* from, Piece buffer, Seat seat) {
+        const int top = 16 * seat.warp, lane = seat.lane;
+#pragma unroll
+        for (int i = 0; i < WORDS; i += NARROW ? 4 : 2) {
+            if constexpr (NARROW) {
+                const u32 address = OUT_TRANSPOSED ? buffer.at(4 * i + lane / 16 * 8 + lane % 8, top + lane / 8 % 2 * 8)
+                                                   : buffer.at(top + lane % 16, 4 * i + lane / 16 * 8);
+                store_matrices<OUT_TRANSPOSED>(address, from[i], from[i + 1], from[i + 2], from[i + 3]);
+            } else {
+                const int row = top + lane / 4 + i / 2 % 2 * 8, column = seat.column(i);
+                if constexpr (OUT_TRANSPOSED) {
+                    store_shared(buffer.at(column, row), from[i]);
+                    store_shared(buffer.at(column + 1, row), from[i + 1]);
+                } else {
+                    store_shared(buffer.at(row, column), Float2{float_from_bits(from[i]), float_from_bits(from[i + 1])});
+                }
+            }
+        }
+    }
+
+    INLINE void store(int piece, Piece buffer, const TensorMap& map, Seat seat) const {
+        const Range rows = {tile.rows.begin + seat.slab_row(piece / PER_SLAB), tile.rows.end};
+        const Range columns = {tile.columns.begin + piece % PER_SLAB * PIECE_N, tile.columns.end};
+        if (rows.size() <= 0 || columns.size() <= 0) return;
+        const Range inner = OUT_TRANSPOSED ? rows : columns, outer = OUT_TRANSPOSED ? columns : rows;
+#pragma unroll
+        for (int panel = 0; panel < Piece::PANELS; ++panel) {
+            const Coordinates origin = ragged(inner.begin + panel * Piece::PANEL_COLUMNS, outer.begin, outer.end, tile.out_batch);
+            if constexpr (ACCUMULATE && !NARROW) tma_add(buffer.box(panel), map, origin);
+            else tma_store(buffer.box(panel), map, origin, STORE_FIRST ? Eviction::first : Eviction::normal);
+        }
+    }
+};

@@ -1,0 +1,107 @@
+// Multiplying one tile: wait for a stage, issue its wgmmas, release it.
+#pragma once
+#include "gemm/memory.cuh"
+
+constexpr int WGMMAS_PER_STEP = BLOCK_K * sizeof(A) / 32;
+
+template <int WIDTH> INLINE void pin_sums(float* sums) {
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; ++i) pin(sums[i]);
+}
+
+template <int WIDTH> INLINE void pin_all(Sums& sums) {
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab) pin_sums<WIDTH>(sums[slab]);
+}
+
+template <int WIDTH> INLINE void issue(float* sums, Shared shared, u32 stage, int slab_row, bool accumulate) {
+#pragma unroll
+    for (int i = 0; i < WGMMAS_PER_STEP; ++i)
+        Wgmma<WIDTH, A, B>::template from_shared<A_MN_MAJOR, B_MN_MAJOR>(
+            sums, shared.a(stage).descriptor(slab_row, i), shared.b(stage).descriptor(0, i), accumulate || i > 0);
+}
+
+// 16-bit operands sum in place, with one step always in flight. `meanwhile` runs under each step's wgmmas.
+template <int WIDTH>
+INLINE void multiply_plain(Sums& sums, bool started, int steps, Shared shared, Slot<STAGES>& slot, Seat seat,
+                           auto meanwhile, auto all_issued) {
+    // No path may reach the last wait without a wgmma, or ptxas serialises them all.
+    if (steps == 0) return all_issued();
+    pin_all<WIDTH>(sums);
+    u32 previous = 0;
+    int step = 0;
+#pragma unroll 1
+    do {
+        shared.ring().wait_full(slot);
+        wgmma_fence();
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab)
+            issue<WIDTH>(sums[slab], shared, slot.stage, seat.slab_row(slab), started || step > 0);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step > 0) shared.ring().release(previous);
+        meanwhile();
+        previous = slot.stage, slot.next();
+    } while (++step < steps);
+    all_issued();
+    wgmma_wait<0>();
+    pin_all<WIDTH>(sums);
+    shared.ring().release(previous);
+}
+
+// FP8 products keep too few bits to sum in place, so each step's is scaled and added in float32. The tensor cores
+// meanwhile serve the other warpgroups.
+template <int WIDTH>
+INLINE void multiply_scaled(Sums& sums, int steps, Shared shared, Slot<STAGES>& slot, Seat seat, auto meanwhile) {
+    constexpr bool EACH_COLUMN = B_SCALE_SEGMENT == 1;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, slot.next()) {
+        shared.ring().wait_full(slot);
+        const ScalesA a_scales = shared.a_scales(slot.stage);
+        const ScalesB b_scales = shared.b_scales(slot.stage);
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) {
+            float product[WIDTH / 2];
+            wgmma_fence();
+            issue<WIDTH>(product, shared, slot.stage, seat.slab_row(slab), false);
+            wgmma_commit();
+            if (slab == 0) meanwhile();
+
+            // Scales are combined while the product is in flight, as far as registers allow.
+            const float upper = load_shared<float>(a_scales.at(seat.row(slab, 0)));
+            const float lower = A_SCALE_SEGMENT == 1 ? load_shared<float>(a_scales.at(seat.row(slab, 2))) : upper;
+            constexpr int SEGMENTS = EACH_COLUMN ? 1 : ceil_div(WIDTH, B_SCALE_SEGMENT);
+            float segment_scale[SEGMENTS];
+            if constexpr (!EACH_COLUMN) {
+#pragma unroll
+                for (int i = 0; i < SEGMENTS; ++i) segment_scale[i] = load_shared<float>(b_scales.at(i * B_SCALE_SEGMENT));
+            }
+            wgmma_wait<0>();
+            pin_sums<WIDTH>(product);
+            if (!EACH_COLUMN && slab == SLABS - 1) shared.ring().release(slot.stage);
+
+#pragma unroll
+            for (int i = 0; i < WIDTH / 2; i += 4) {
+                Float2 column;
+                if constexpr (EACH_COLUMN) column = load_shared<Float2>(b_scales.at(seat.column(i)));
+                else column.x = column.y = segment_scale[2 * i / B_SCALE_SEGMENT];
+#pragma unroll
+                for (int j = 0; j < 4; ++j) {
+                    const float scale = (j / 2 ? lower : upper) * (j % 2 ? column.y : column.x);
+                    sums[slab][i + j] = multiply_add(scale, product[i + j], sums[slab][i + j]);
+                }
+            }
+        }
+        if constexpr (EACH_COLUMN) {
+            sync_warp();
+            shared.ring().release(slot.stage);
+        }
+    }
+}
+
+// Calls body(Int<width>) with the narrowest wgmma that covers a tile's columns.
+template <int WIDTH = WIDTH_STEP> INLINE void with_width(int columns, auto body) {
+    if constexpr (WIDTH >= BLOCK_N) body(Int<BLOCK_N>{});
+    else if (columns <= WIDTH) body(Int<WIDTH>{});
+    else with_width<WIDTH + WIDTH_STEP>(columns, body);
+}

@@ -1,0 +1,52 @@
+// What the launcher passes. "Rows" are wgmma's 64-row side and come from A; "columns" come from B.
+// With SWAPPED, A is the caller's b and B the caller's a, so tokens run along the columns.
+#pragma once
+#include "ptx.cuh"
+
+struct Shape {
+    i64 out_row_stride, out_column_stride, out_batch_stride;
+    struct Strides { i64 across, along_k, batch; } a_scales, b_scales;
+    int rows, columns, depth;
+};
+
+struct Common {
+    i64 bias_stride;
+    int groups;                // batch entries, groups, spans or listed problems
+    int a_batches, b_batches;  // 1 where all groups share the operand
+};
+
+// PROBLEMS is 1 unless the call is a list.
+struct Params {
+    TensorMap a[PROBLEMS], b[PROBLEMS], d[PROBLEMS];
+    Out* out[PROBLEMS];
+    const float *a_scales[PROBLEMS], *b_scales[PROBLEMS];
+    const Bias* bias;
+    const int* group_table;  // offsets, counts or spans
+    Shape shape[PROBLEMS];
+    Common common;
+};
+
+constexpr bool SCALED = sizeof(A) == 1;
+constexpr int CONSUMER_THREADS = 128 * CONSUMERS;
+
+// Ping-pong gives each consumer warpgroup tiles of its own; otherwise they split each tile's rows.
+constexpr int TEAM = PINGPONG ? 1 : CONSUMERS;
+constexpr int SLABS = BLOCK_M / TEAM / 64;
+static_assert(SLABS * TEAM * 64 == BLOCK_M && BLOCK_N % 16 == 0 && CLUSTER == CLUSTER_M * CLUSTER_N * SPLIT);
+
+// A warpgroup's sums. Entry i of a slab is row 16 warp + lane / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (lane % 4) + i % 2.
+using Sums = float[SLABS][BLOCK_N / 2];
+
+// Where a consumer thread stands in its tile.
+struct Seat {
+    int warpgroup, warp, lane;
+
+    INLINE int slab_row(int slab) const { return ((PINGPONG ? 0 : warpgroup) * SLABS + slab) * 64; }
+    INLINE int row(int slab, int entry) const { return slab_row(slab) + 16 * warp + lane / 4 + entry / 2 % 2 * 8; }
+    INLINE int column(int entry) const { return entry / 4 * 8 + lane % 4 * 2 + entry % 2; }
+};
+
+INLINE int cluster_rank() { return u32(block_index()) % CLUSTER; }
+
+// Named barriers, one of each for every consumer warpgroup. 0 is sync_block().
+constexpr int STAGING_BARRIER = 1, TURN_BARRIER = STAGING_BARRIER + CONSUMERS;

@@ -1,0 +1,124 @@
+// Which tiles a block computes. All the forms of grouping live here and nowhere else.
+// Every warp walks the same static sequence by itself, so roles need no messages and results repeat bit for bit.
+#pragma once
+#include "gemm/params.cuh"
+
+struct Range {
+    int begin, end;
+    INLINE int size() const { return end - begin; }
+};
+
+// A part of the product. A tile's rows and columns may end past BLOCK_M and BLOCK_N, at their group's end.
+struct Work {
+    Range rows, columns, depth;
+    int problem, a_batch, b_batch, out_batch;
+
+    INLINE int steps() const { return ceil_div(depth.size(), BLOCK_K); }
+};
+
+// Device tables are clamped, so a wrong one touches nothing outside the tensors.
+INLINE Range clamped(int begin, int end, int limit) {
+    begin = clamp(begin, 0, limit);
+    return {begin, clamp(end, begin, limit)};
+}
+
+INLINE Work group_work(const Params& p, int group) {
+    const int problem = GROUPING == Grouping::list ? group : 0;
+    const Shape& shape = p.shape[problem];
+    Work work = {{0, ROWS ? ROWS : shape.rows}, {0, COLUMNS ? COLUMNS : shape.columns}, {0, DEPTH ? DEPTH : shape.depth}, problem};
+    Range& tokens = SWAPPED ? work.columns : work.rows;
+    const auto table = [&](int index) { return load_global(p.group_table + index); };
+    int batch = group;
+    if constexpr (GROUPING == Grouping::offsets) {
+        // One group more than the caller's takes the rows past the last offset and, having no depth, zeroes them.
+        const bool rest = group == p.common.groups - 1;
+        tokens = clamped(group ? table(group - 1) : 0, rest ? tokens.end : table(group), tokens.end);
+        if (rest) work.depth.end = 0;
+    } else if constexpr (GROUPING == Grouping::spans) {
+        batch = table(3 * group + 2);
+        const bool known = u32(batch) < u32(SWAPPED ? p.common.a_batches : p.common.b_batches);
+        tokens = clamped(table(3 * group), known ? table(3 * group + 1) : 0, tokens.end);
+    } else if constexpr (GROUPING == Grouping::counts) {
+        tokens = clamped(0, table(group), tokens.end);
+    } else if constexpr (GROUPING == Grouping::depth) {
+        work.depth = clamped(group ? table(group - 1) : 0, table(group), work.depth.end);
+        if constexpr (SCALED) work.depth.begin -= u32(work.depth.begin) % BLOCK_K;  // TMA faults off its alignment
+    }
+    work.a_batch = lesser(batch, p.common.a_batches - 1);
+    work.b_batch = lesser(batch, p.common.b_batches - 1);
+    work.out_batch = GROUPING == Grouping::batch || GROUPING == Grouping::counts || GROUPING == Grouping::depth ? group : 0;
+    return work;
+}
+
+// A cluster takes CLUSTER_M x CLUSTER_N neighbouring tiles of one group at a time: one "patch".
+INLINE int patches_down(const Work& work) { return ceil_div(work.rows.size(), BLOCK_M * CLUSTER_M); }
+INLINE int patches_across(const Work& work) { return ceil_div(work.columns.size(), BLOCK_N * CLUSTER_N); }
+INLINE int patches(const Work& work) { return patches_down(work) * patches_across(work); }
+
+static_assert(WIDTH_STEP == BLOCK_N || CLUSTER_N == 1);
+
+// This block's tile of a group's `index`-th patch.
+INLINE Work tile_of(Work work, u32 index) {
+    // Patches go down bands of rows, and bands turn back at the edge, so a wave is square and shares operands in L2.
+    const u32 down = patches_down(work), across = patches_across(work), rank = cluster_rank();
+    const u32 band = index / across / BAND, within = index - band * BAND * across;
+    const u32 height = lesser<u32>(BAND, down - band * BAND);
+    const u32 row = band * BAND + within % height, column = band % 2 ? across - 1 - within / height : within / height;
+    work.rows.begin += (row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M;
+    if constexpr (WIDTH_STEP < BLOCK_N) {
+        // Tiles of equal width: a sliver would wait on its weights with nothing to compute.
+        const int width = ceil_div(ceil_div(work.columns.size(), across), WIDTH_STEP) * WIDTH_STEP;
+        work.columns.begin += column * width;
+        work.columns.end = lesser(work.columns.end, work.columns.begin + width);
+    } else {
+        work.columns.begin += (column * CLUSTER_N + rank % CLUSTER_N) * BLOCK_N;
+    }
+    if constexpr (SPLIT > 1) {
+        const u32 steps = work.steps(), begin = work.depth.begin;
+        work.depth.begin = begin + steps * rank / SPLIT * BLOCK_K;
+        work.depth.end = lesser<int>(work.depth.end, begin + steps * (rank + 1) / SPLIT * BLOCK_K);
+    }
+    return work;
+}
+
+// All 32 lanes of a warp call next() together.
+struct Scheduler {
+    u32 patch = u32(block_index()) / CLUSTER;
+
+    // Groups of unequal size are looked at 32 at a time, a lane each.
+    int window = -32;
+    u32 window_begin = 0, window_end = 0, lane_end = 0;
+
+    INLINE bool next(const Params& p, Work& tile) {
+        u32 group, first;
+        if constexpr (GROUPING == Grouping::batch || GROUPING == Grouping::depth) {
+            const u32 each = patches(group_work(p, 0));
+            group = patch / each, first = group * each;
+            if (group >= p.common.groups) return false;
+        } else {
+            while (patch >= window_end) {
+                if ((window += 32) >= p.common.groups) return false;
+                count_window(p);
+            }
+            const int lane = lowest_set_bit(ballot(patch < lane_end));
+            const u32 before = shuffle(lane_end, greater(lane - 1, 0));
+            group = window + lane, first = lane ? before : window_begin;
+        }
+        tile = tile_of(group_work(p, group), patch - first);
+        patch += u32(block_count()) / CLUSTER;
+        return true;
+    }
+
+    INLINE void count_window(const Params& p) {
+        const int lane = thread_index() % 32;
+        u32 count = window + lane < p.common.groups ? patches(group_work(p, window + lane)) : 0;
+#pragma unroll
+        for (int distance = 1; distance < 32; distance *= 2) {
+            const u32 below = shuffle_up(count, distance);
+            if (lane >= distance) count += below;
+        }
+        window_begin = window_end;
+        lane_end = window_begin + count;
+        window_end = shuffle(lane_end, 31);
+    }
+};

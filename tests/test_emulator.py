@@ -1,0 +1,282 @@
+"""The emulator must catch what would fault, hang or race on a GPU, and agree with one on what is right."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from jitkern.runtime.device import resolve
+from jitkern.runtime.kernel import Kernel
+from jitkern.runtime.launch import Launch, bind
+from jitkern.runtime.parameters import Parameters
+from jitkern.runtime.tensor_map import ragged, tensor_map
+from jitkern.runtime.wgmma import Wgmma
+from tests.emulator import Emulator, EmulatorError, forget_warm_calls, install
+from tests.support import assert_guards_intact, assert_within, guarded, poisoned, randn, rounding_bound
+
+BF16, F16, F32, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2
+
+SNIPPET = """#include "tile.cuh"
+struct Params { TensorMap a, b; float *x, *y; };
+KERNEL(Params, p) {
+    const int thread = thread_index(), lane = thread % 32, rank = block_index() % CLUSTER;
+    const u32 base = shared_base(), barrier = base + SHARED_BYTES - 8;
+    if (thread == 0) barrier_init(barrier, 1), fence_barrier_init();
+    sync_cluster();
+    BODY
+}"""
+
+
+@dataclass(frozen=True, eq=False)
+class Snippet(Kernel):
+    body: str = ""
+
+    @property
+    def headers(self):
+        return {
+            **Kernel("", "tile.cuh", {}, self.parameters, 0).headers,
+            "snippet.cu": SNIPPET.replace("BODY", self.body),
+        }
+
+
+def run(body, x, y, maps=None, *, wait=True, threads=128, cluster=1, wgmmas=(), **constants):
+    """One cluster of SNIPPET. `p.x` and `p.y` point to x and y, and `p.a` and `p.b` map them, or a pair of tensors."""
+    maps = maps or [(tensor, tensor_map(F32, (32, 8), (32,), (32, 8), 128)) for tensor in (x, y)]
+    body = f"wait_for_previous_kernel(); {body}" if wait else body
+    shape = {"threads": threads, "shared_bytes": 32768, "cluster": cluster, "wgmmas": wgmmas}
+    kernel = Snippet("snippet", "snippet.cu", constants, Parameters(2, 2, ()), **shape, body=body)
+    launch = Launch(kernel, cluster, (0, 1, 2, 3), tuple(map_ for _, map_ in maps), ())
+    addresses = tuple(tensor.data_ptr() for tensor in (maps[0][0], maps[1][0], x, y))
+    bind(launch, resolve("quantize", x.device)[0])(addresses)
+
+
+@pytest.fixture
+def emulate(pytestconfig, monkeypatch):
+    """Installs an emulator with the given arguments."""
+    if pytestconfig.option.device != "emulator":
+        pytest.skip("needs --device=emulator")
+    yield lambda **options: install(Emulator(pytestconfig.option.seed, **options), monkeypatch)
+    forget_warm_calls()
+
+
+# ---- Instructions. These run on both devices, which holds the emulator to the hardware.
+
+PRODUCT = """
+    constexpr int K = 128 / sizeof(A);
+    const SharedTile<A, 64, K, SWIZZLE> a{base};
+    const SharedTile<B, 64, K, SWIZZLE> b{base + a.BYTES};
+    if (thread == 0) {
+        barrier_arrive_expecting(barrier, a.BYTES + b.BYTES);
+        for (int panel = 0; panel < a.PANELS; ++panel) {
+            tma_load(a.box(panel), p.a, {panel * a.PANEL_COLUMNS}, barrier);
+            tma_load(b.box(panel), p.b, {panel * b.PANEL_COLUMNS}, barrier);
+        }
+    }
+    barrier_wait(barrier, 0);
+    const int row = thread / 32 * 16 + lane / 4;
+    float d[32], e[32];
+    u32 words[16];
+    for (int i = 0; i < 16; ++i)
+        words[i] = load_shared<u32>(a.at(row + i % 2 * 8, (i / 2 * 16 + lane % 4 * 4) / sizeof(A)));
+    wgmma_fence();
+    for (int step = 0; step < 4; ++step) {
+        const u64 left = MN ? a.mn_major(0, step) : a.k_major(0, step);
+        const u64 right = MN ? b.mn_major(0, step) : b.k_major(0, step);
+        Wgmma<64, A, B>::from_shared<MN, MN>(d, left, right, step);
+        Wgmma<64, A, B>::from_registers<MN>(e, words + 4 * step, right, step);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    for (int i = 0; i < 32; ++i) {
+        const int place = (row + i / 2 % 2 * 8) * 64 + i / 4 * 8 + lane % 4 * 2 + i % 2;
+        pin(d[i]), pin(e[i]), store_global(p.x + place, d[i]), store_global(p.y + place, e[i]);
+    }
+"""
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "swizzle", "mn_major"),
+    [
+        *[
+            (dtype, dtype, swizzle, mn)
+            for dtype, swizzle in [(BF16, 128), (F16, 64), (BF16, 32)]
+            for mn in (False, True)
+        ],
+        (E4M3, E5M2, 128, False),
+        (E5M2, E4M3, 64, False),
+    ],
+)
+def test_wgmma(device, a_type, b_type, swizzle, mn_major):
+    k, box = 128 // a_type.itemsize, (swizzle // a_type.itemsize, 64)
+    a, b = (randn(64, k, dtype=F32, device=device, scale=2).round().to(dtype) for dtype in (a_type, b_type))
+    x, y = (poisoned(64, 64, dtype=F32, device=device) for _ in "xy")
+    maps = [(tensor, tensor_map(tensor.dtype, (k, 64), (k,), box, swizzle)) for tensor in (a, b)]
+    run(PRODUCT, x, y, maps, wgmmas=(Wgmma(64, a_type, b_type),), A=a_type, B=b_type, SWIZZLE=swizzle, MN=mn_major)
+    a, b = a.double(), b.double()
+    assert_within(x, a.T @ b if mn_major else a @ b.T, 0)  # small integers add exactly
+    assert_within(y, a @ b if mn_major else a @ b.T, 0)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_ragged_multicast_and_add(device, dtype):
+    body = """
+        if (thread == 0) {
+            barrier_arrive_expecting(barrier, 1024);
+            if (rank == 0) tma_load_multicast(base, p.a, ragged(0, 2, 7), barrier, 3);
+            barrier_wait(barrier, 0);
+            tma_add(base, p.b, ragged(0, 8 * rank, 11)), tma_commit(), tma_wait_read<0>();
+        }
+        sync_warp(), sync_cluster();"""
+    x, y = (guarded(randn(16, 16, dtype=dtype, device=device)) for _ in "xy")
+    expected = y.double()
+    expected[:5] += x[2:7].double()
+    expected[8:11] += x[2:5].double()
+    map_ = ragged(tensor_map(dtype, (16, 16), (16,), (128 // dtype.itemsize, 8), 128))
+    run(body, x, y, [(x, map_), (y, map_)], cluster=2)
+    assert_within(y, expected, rounding_bound(expected, dtype))
+    assert_guards_intact(y)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_store_matrices(device, transpose):
+    body = """
+        const auto word = [&](int matrix) { return load_global((u32*)p.x + 32 * matrix + lane); };
+        store_matrices<TRANSPOSE>(base + 16 * lane, word(0), word(1), word(2), word(3));
+        sync_warp();
+        store_global((Words4*)p.y + lane, load_shared<Words4>(base + 16 * lane));"""
+    x, y = randn(4, 8, 8, device=device), poisoned(4, 8, 8, device=device)
+    run(body, x, y, threads=32, TRANSPOSE=transpose)
+    assert torch.equal(y, x.mT if transpose else x)
+
+
+def test_small_copies_between_blocks(device):
+    body = """
+        if (thread == 0) {
+            barrier_init(barrier - 8, 1), fence_barrier_init();
+            copy_async(base, (Float4*)p.x + rank), barrier_arrive_after_copies(barrier - 8);
+            barrier_wait(barrier - 8, 0);
+            barrier_arrive_expecting(barrier, 16);
+            send_to_block(1 - rank, base + 16, load_shared<Float4>(base), barrier);
+            barrier_wait(barrier, 0);
+            store_global((Float4*)p.y + rank, load_shared<Float4>(base + 16));
+        }
+        sync_warp(), sync_cluster();"""
+    x, y = randn(2, 4, dtype=F32, device=device), poisoned(2, 4, dtype=F32, device=device)
+    run(body, x, y, cluster=2)
+    assert torch.equal(y, x.flip(0))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, E4M3, E5M2])
+def test_rounding(device, dtype):
+    body = """
+        for (int i = thread; i < 65536; i += THREADS) {
+            const Float2 pair = load_global((Float2*)p.x + i);
+            if constexpr (sizeof(T) == 2) store_global((u32*)p.y + i, pack<T>(pair.x, pair.y));
+            else store_global((u16*)p.y + i, pack_fp8<T>(pair.x, pair.y));
+        }"""
+    high_bits = torch.arange(-32768, 32768, dtype=torch.int32, device=device) << 16
+    x = torch.cat([high_bits, high_bits | 0x8000]).view(F32)  # every bfloat16, and every tie between two
+    y = poisoned(131072, dtype=dtype, device=device)
+    run(body, x, y, T=dtype)
+    limit = torch.finfo(dtype).max if dtype.itemsize == 1 else torch.inf
+    assert_within(y, x.clamp(-limit, limit).to(dtype).double(), 0)
+
+
+# ---- Checks
+
+LOAD = "if (thread == 0) barrier_arrive_expecting(barrier, 1024), tma_load(base, p.a, {}, barrier);"
+FILL = "store_shared(base + 8 * thread, Float2{});"
+STORE = "if (thread == 0) tma_store(base, p.b, {}), tma_commit();"
+DRAIN = "if (thread == 0) tma_wait_read<0>();"
+
+FAULTS = {
+    "store_global(p.y + 256, 1.f);": r"outside every tensor .* 1024 bytes earlier\) \[snippet.cu:8\]",
+    "load_global((Float4*)(p.x + 2));": "not aligned to 16",
+    "load_shared<Float2>(base + 4);": "not aligned to 8",
+    "load_shared<float>(base + SHARED_BYTES);": "outside the 32768 bytes of shared memory",
+    "tma_load(base, p.a, {2}, barrier);": "not a multiple of 16 bytes",
+    "tma_store(base, p.b, {0, -1});": "negative coordinate",
+    f"{LOAD} sync_block(); load_shared<float>(base);": "in flight",
+    LOAD: "exits while a copy",
+    STORE: "exits before its TMA stores",
+    f"{FILL} sync_block(); {STORE} {DRAIN}": "no fence_async_proxy",
+    f"{STORE} sync_block(); {FILL} sync_block(); {DRAIN}": "between its issue and its wait",
+    "barrier_arrive(base);": "uninitialised",
+    "barrier_arrive_expecting(barrier, 16);": "more than its 1 arrivals",
+    f"{LOAD.replace('1024', '2048')} barrier_wait(barrier, 0);": r"deadlock\n.*threads 0-127.*parity 0.* 1024 bytes",
+    "if (thread < 64) named_sync(3, 128);": r"threads 0-63: .* named barrier 3 .*\n.*threads 64-127: exited",
+    "if (lane) shuffle(1, 0); else ballot(true);": "while other lanes",
+    "int few[2]; few[thread] = 0;": "index out of range",
+    "*(float*)8 = 1;": "wild pointer",
+}
+
+
+@pytest.mark.parametrize(("body", "message"), FAULTS.items(), ids=[*FAULTS.values()])
+def test_fault(emulate, body, message):
+    emulate()
+    with pytest.raises(EmulatorError, match=message):
+        run(body, torch.zeros(256), torch.zeros(256))
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "message"),
+    [
+        ("load_global(p.x);", {"wait": False}, "before wait_for_previous_kernel"),
+        ("if (rank) sync_cluster(), barrier_arrive_in_block(barrier, 0);", {"cluster": 2}, "block 0, which has exited"),
+        ("thread < 128 ? shrink_registers<40>() : grow_registers<240>();", {"threads": 384}, "from 168 to 240"),
+    ],
+)
+def test_fault_in_launch(emulate, body, options, message):
+    emulate()
+    with pytest.raises(EmulatorError, match=message):
+        run(body, torch.zeros(256), torch.zeros(256), **options)
+
+
+def test_gap_between_rows_is_outside(emulate):
+    emulate()
+    matrix = torch.zeros(8, 32)
+    run("store_global(p.y + 48, 1.f);", torch.zeros(256), matrix[:, :17])
+    assert matrix[1, 16] == 1
+    with pytest.raises(EmulatorError, match="outside every tensor"):
+        run("store_global(p.y + 48, 1.f);", torch.zeros(256), matrix[:, :16])
+
+
+def test_shared_memory_starts_as_nan(emulate):
+    emulate()
+    y = torch.zeros(128)
+    run("store_global(p.y + thread, load_shared<float>(base + 4 * thread));", y, y)
+    assert y.isnan().all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"sizes": (0, 8, 1, 1, 1)}, {"strides": (136, 0, 0, 0)}, {"box": (32, 257, 1, 1, 1)}, {"swizzle": 64}],
+)
+def test_encoder_limits(change):
+    with pytest.raises(EmulatorError, match="must have"):
+        Emulator().encode(tensor_map(F32, (32, 8), (32,), (32, 8), 128)._replace(**change))
+
+
+# ---- The tests' own checks
+
+
+def test_new_tensors_are_dirty(device):
+    like = torch.zeros(5, device=device)
+    assert all(new.isnan().all() for new in (torch.empty(5, device=device), torch.empty_like(like), like.new_empty(5)))
+
+
+@pytest.mark.parametrize("place", [-1, 3, 11])
+def test_guards_notice_a_write(place):
+    tensor = poisoned(2, 3, strides=(8, 1)).zero_()
+    assert_guards_intact(tensor)
+    tensor.as_strided((), (), tensor.storage_offset() + place).zero_()
+    with pytest.raises(AssertionError, match=f"2 bytes outside the tensor were written, from {2 * place} "):
+        assert_guards_intact(tensor)
+
+
+@pytest.mark.parametrize(("got", "wanted"), [(1.2, 1), (torch.nan, 1), (1, torch.nan), (-1e30, -torch.inf)])
+def test_comparison_notices_one_element(got, wanted):
+    actual, expected = torch.zeros(3, 4), torch.zeros(3, 4, dtype=torch.float64)
+    actual[1, 2], expected[1, 2] = got, wanted
+    with pytest.raises(AssertionError, match=r"1 of 12 elements .* At \[1, 2\]"):
+        assert_within(actual, expected, 0.1 * expected.abs())

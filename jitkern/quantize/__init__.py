@@ -9,12 +9,13 @@ from jitkern.fp8 import SCALE_BLOCK, Block, Fp8
 from jitkern.quantize.planner import plan_problem
 from jitkern.quantize.problem import Problem, describe
 from jitkern.reference import quantize as reference
+from jitkern.runtime.checks import check_offsets
 from jitkern.runtime.device import Device, resolve
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.selection import declare_operation
-from jitkern.runtime.settings import warm_key
+from jitkern.runtime.settings import settings, warm_key
 
 __all__ = ["empty_result", "quantize"]
 
@@ -74,7 +75,15 @@ def _prepare(
     device, target = resolve("quantize", x.device)
     plan = plan_problem(problem, target.sms) if device else None
     run = _with_kernels(problem, plan, device, x.device) if device and plan and plan.launches else _with_torch(problem)
-    return run
+    if offsets is None or not settings().check:
+        return run
+
+    def checked(x: torch.Tensor, offsets: torch.Tensor | None) -> Fp8:
+        assert offsets is not None
+        check_offsets("offsets", offsets, problem.length)
+        return run(x, offsets)
+
+    return checked
 
 
 def _with_kernels(problem: Problem, plan: Plan, device: Device, where: torch.device) -> Prepared:

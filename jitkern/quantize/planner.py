@@ -25,10 +25,6 @@ MEASURING_BLOCKS_PER_SM = 4
 MOST_PARTS_PER_ROW = 64
 PAD_GROUPS_THREADS = 128
 
-# By the rows that a thread holds. Left to itself, the compiler spends twice as many on the loads of misaligned tiles.
-REGISTERS = {2: 48, 4: 64, 8: 102}
-SM_REGISTERS = 65536
-
 
 class Pass(Enum):
     """How a thread block learns its scales. templates/quantize/cast.cu explains each."""
@@ -183,7 +179,6 @@ def _cast_kernel(
         parameters=Parameters(0, 4, (Matrices, Grid)),
         threads=threads,
         shared_bytes=4 * threads * (1 if square else tile.thread_rows),
-        resident_blocks=SM_REGISTERS // (threads * REGISTERS[tile.thread_rows]),
     )
 
 

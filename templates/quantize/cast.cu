@@ -29,7 +29,7 @@ struct Params {
 };
 
 constexpr int TILE_ROWS = ROW_THREADS * THREAD_ROWS, TILE_K = K_THREADS * PIECE;
-constexpr int WORDS_PER_PIECE = PIECE * sizeof(Input) / 4, ELEMENTS_PER_VECTOR = 16 / sizeof(Input);
+constexpr int PER_WORD = 4 / sizeof(Input), LINE_WORDS = PIECE / PER_WORD;
 
 // A thread has SCALES scales. It shares them with SHARERS threads, whose indices are SHARER_STEP apart.
 constexpr int SCALES = ROWS_SHARE ? 1 : THREAD_ROWS;
@@ -38,50 +38,63 @@ constexpr int SHARERS = ROWS_SHARE ? THREADS : K_THREADS, SHARER_STEP = TRANSPOS
 static_assert(PIECE == 8 && THREADS == ROW_THREADS * K_THREADS && SHARED_BYTES == 4 * THREADS * SCALES);
 static_assert(!TRANSPOSED || (THREAD_ROWS == PIECE && !ROWS_SHARE));
 
-using Elements = float[THREAD_ROWS][PIECE];
 using PerScale = float[SCALES];
 
 // Of the first element that a thread holds.
 struct Position { int batch, row, k; };
 
-INLINE float unpack(const Words4* vectors, int index) {
-    const int at = index * WORDS_PER_PIECE / PIECE;
-    const u32 word = vectors[at / 4].word[at % 4];
-    if constexpr (same_type<Input, f32>) return float_from_bits(word);
-    else if constexpr (same_type<Input, f16>) return to_float(f16{u16(word >> index % 2 * 16)});
-    else return float_from_bits(index % 2 ? word & 0xFFFF0000 : word << 16);
-}
+// A thread's elements as they came from memory. A line is PIECE elements that follow each other in x.
+struct Elements {
+    u32 lines[THREAD_ROWS][LINE_WORDS];
+
+    INLINE float at(int row, int k) const {
+        const int index = TRANSPOSED ? row : k;
+        const u32 word = lines[TRANSPOSED ? k : row][index / PER_WORD];
+        if constexpr (same_type<Input, f32>) return float_from_bits(word);
+        else if constexpr (same_type<Input, f16>) return to_float(f16{u16(word >> index % 2 * 16)});
+        else return float_from_bits(index % 2 ? word & 0xFFFF0000 : word << 16);
+    }
+};
+
+INLINE u32 bits_of(bf16 value) { return value.bits; }
+INLINE u32 bits_of(f16 value) { return value.bits; }
 
 // Elements past the last row, or from `k_end` on, are zeros.
-INLINE void load(Elements& elements, const Params& params, Position at, int k_end) {
+INLINE Elements load(const Params& params, Position at, int k_end) {
     const Matrices& m = params.matrices;
     const Input* first = params.x + at.batch * m.x_batch + at.row * m.x_row + at.k * m.x_k;
-    // A line runs along x's memory.
     const int lines = TRANSPOSED ? k_end - at.k : m.rows - at.row, length = TRANSPOSED ? m.rows - at.row : k_end - at.k;
     const i64 line_stride = TRANSPOSED ? m.x_k : m.x_row, stride = TRANSPOSED ? 1 : m.x_k;
-    const auto element = [&](int line, int i) -> float& { return TRANSPOSED ? elements[i][line] : elements[line][i]; };
+    const bool aligned = m.vectors && (TRANSPOSED || !GROUPED || at.k % (4 * PER_WORD) == 0);
 
-    const bool aligned = m.vectors && (TRANSPOSED || !GROUPED || at.k % ELEMENTS_PER_VECTOR == 0);
-    if (length <= 0 || (aligned && length >= PIECE)) {
-        Words4 vectors[THREAD_ROWS][WORDS_PER_PIECE / 4] = {};
+    Elements elements = {};
+    if (aligned && length >= PIECE) {
 #pragma unroll
         for (int line = 0; line < THREAD_ROWS; ++line)
 #pragma unroll
-            for (int v = 0; v < WORDS_PER_PIECE / 4; ++v)
-                if (line < lines && length > 0)
-                    vectors[line][v] = load_global(reinterpret_cast<const Words4*>(first + line * line_stride) + v);
+            for (int v = 0; v < LINE_WORDS / 4; ++v) {
+                const Words4* from = reinterpret_cast<const Words4*>(first + line * line_stride) + v;
+                const Words4 vector = line < lines ? load_global(from) : Words4{};
 #pragma unroll
-        for (int line = 0; line < THREAD_ROWS; ++line)
+                for (int w = 0; w < 4; ++w) elements.lines[line][4 * v + w] = vector.word[w];
+            }
+    } else if (length > 0) {
+        // Words are shifted in, which keeps this loop rolled. Unrolled, its addresses would halve the resident threads.
+#pragma unroll 1
+        for (int i = 0; i < PIECE; i += PER_WORD)
 #pragma unroll
-            for (int i = 0; i < PIECE; ++i) element(line, i) = unpack(vectors[line], i);
-    } else {
+            for (int line = 0; line < THREAD_ROWS; ++line) {
+                u32 word = 0;
 #pragma unroll
-        for (int line = 0; line < THREAD_ROWS; ++line)
+                for (int j = 0; j < PER_WORD; ++j)
+                    if (line < lines && i + j < length)
+                        word |= bits_of(load_global(first + line * line_stride + (i + j) * stride)) << 16 * j;
 #pragma unroll
-            for (int i = 0; i < PIECE; ++i)
-                element(line, i) =
-                    line < lines && i < length ? to_float(load_global(first + line * line_stride + i * stride)) : 0.0f;
+                for (int w = 1; w < LINE_WORDS; ++w) elements.lines[line][w - 1] = elements.lines[line][w];
+                elements.lines[line][LINE_WORDS - 1] = word;
+            }
     }
+    return elements;
 }
 
 INLINE void store(const Elements& elements, const PerScale& inverse, const Params& params, Position at) {
@@ -89,12 +102,12 @@ INLINE void store(const Elements& elements, const PerScale& inverse, const Param
     u8* first = params.values + at.batch * m.values_batch + at.row * m.values_row + at.k;
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; ++row) {
+        if (at.row + row >= m.rows) break;
         const float factor = inverse[row % SCALES];
         u64 bytes = 0;
 #pragma unroll
         for (int i = 0; i < PIECE; i += 2)
-            bytes |= u64(pack_fp8<Output>(elements[row][i] * factor, elements[row][i + 1] * factor)) << 8 * i;
-        if (at.row + row >= m.rows) break;
+            bytes |= u64(pack_fp8<Output>(elements.at(row, i) * factor, elements.at(row, i + 1) * factor)) << 8 * i;
         u8* to = first + row * m.values_row;
         if (at.k + PIECE <= m.k) store_global(reinterpret_cast<u64*>(to), bytes);
         else
@@ -107,7 +120,8 @@ INLINE void include(PerScale& maxima, const Elements& elements) {
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; ++row)
 #pragma unroll
-        for (int i = 0; i < PIECE; ++i) maxima[row % SCALES] = max_or_nan(maxima[row % SCALES], absolute(elements[row][i]));
+        for (int i = 0; i < PIECE; ++i)
+            maxima[row % SCALES] = max_or_nan(maxima[row % SCALES], absolute(elements.at(row, i)));
 }
 
 // Leaves every thread with the maxima over all that share its scales. Called once.
@@ -163,20 +177,18 @@ KERNEL(Params, params) {
     if constexpr (PASS == Pass::tile) {
         Range source{k_block * TILE_K, m.k};
         if constexpr (GROUPED) source = load_global(static_cast<const Range*>(params.workspace) + k_block);
-        load(elements, params, {batch, own.row, source.begin + across * PIECE}, source.end);
+        elements = load(params, {batch, own.row, source.begin + across * PIECE}, source.end);
         include(maxima, elements);
     } else if constexpr (PASS == Pass::measured) {
-        load(elements, params, own, m.k);
+        elements = load(params, own, m.k);
         for (int part = sharer; part < grid.parts; part += SHARERS)
 #pragma unroll
             for (int i = 0; i < SCALES; ++i)
                 if (has_scale(i)) maxima[i] = max_or_nan(maxima[i], load_global(part_maxima(part) + i));
     } else {
         for (i64 row = own.row; row < m.rows; row += i64(row_blocks) * TILE_ROWS)
-            for (int k = own.k; k < m.k; k += k_blocks * TILE_K) {
-                load(elements, params, {batch, int(row), k}, m.k);
-                include(maxima, elements);
-            }
+            for (int k = own.k; k < m.k; k += k_blocks * TILE_K)
+                include(maxima, load(params, {batch, int(row), k}, m.k));
     }
     join(maxima);
 
@@ -196,10 +208,8 @@ KERNEL(Params, params) {
             inverse[i] = 1.0f / scale;
         }
         if constexpr (PASS == Pass::row) {
-            for (int k = own.k; k < m.k; k += TILE_K) {
-                load(elements, params, {batch, own.row, k}, m.k);
-                store(elements, inverse, params, {batch, own.row, k});
-            }
+            for (int k = own.k; k < m.k; k += TILE_K)
+                store(load(params, {batch, own.row, k}, m.k), inverse, params, {batch, own.row, k});
         } else {
             store(elements, inverse, params, own);
         }

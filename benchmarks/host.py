@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def warm_calls() -> Figures:
     """Microseconds per call with `out=`, and torch.mm's over jitkern's."""
     x, w = (torch.randn(rows, _WIDTH, dtype=torch.bfloat16, device="cuda") for rows in (_MAX_ROWS, _WIDTH))
     out = poisoned(x.device, _MAX_ROWS, _WIDTH)
-    functions = {"jitkern": jitkern.gemm, "torch.mm": torch.mm}
+    functions: dict[str, Callable[..., object]] = {"jitkern": jitkern.gemm, "torch.mm": torch.mm}
 
     def timed(batches: Sequence[Sequence[int]]) -> dict[str, float]:
         times = time_on_host(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+import jitkern
 from jitkern.runtime.device import resolve
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.launch import Launch, bind
@@ -47,7 +48,7 @@ def run(body, x, y, maps=None, *, wait=True, threads=128, cluster=1, wgmmas=(), 
     kernel = Snippet("snippet", "snippet.cu", constants, Parameters(2, 2, ()), **shape, body=body)
     launch = Launch(kernel, cluster, (0, 1, 2, 3), tuple(map_ for _, map_ in maps), ())
     addresses = tuple(tensor.data_ptr() for tensor in (maps[0][0], maps[1][0], x, y))
-    bind(launch, resolve("quantize", x.device)[0])(addresses)
+    bind(launch, resolve("gemm", x.device)[0])(addresses)
 
 
 @pytest.fixture
@@ -57,6 +58,45 @@ def emulate(pytestconfig, monkeypatch):
         pytest.skip("needs --device=emulator")
     yield lambda **options: install(Emulator(pytestconfig.option.seed, **options), monkeypatch)
     forget_warm_calls()
+
+
+# ---- Faults planted in the real GEMM
+
+
+def check_gemm(monkeypatch):
+    """Ragged edges, several tiles for each block, and more steps of K than the ring has stages."""
+    tile = "gemm.block_m=128,gemm.block_n=128,gemm.schedule=plain,gemm.cluster_m=1,gemm.cluster_n=1,gemm.split=1"
+    monkeypatch.setenv("JITKERN_KERNEL", f"gemm=wide,{tile}")
+    monkeypatch.setenv("JITKERN_SMS", "2")
+    a, b = randn(200, 1024), randn(136, 1024).T
+    expected = a.double() @ b.double()
+    assert_within(jitkern.gemm(a, b), expected, rounding_bound(expected, BF16) + 1e-3)
+
+
+def test_gemm_without_a_fault(emulate, monkeypatch):
+    emulate()
+    check_gemm(monkeypatch)
+
+
+PLANTED = {
+    "wrong phase": ("pipeline.cuh", "slot.phase ^ 1", "slot.phase", EmulatorError, r"deadlock(.|\n)*pipeline.cuh"),
+    "missing wgmma wait": ("gemm/mainloop.cuh", "wgmma_wait<0>();", "", EmulatorError, "wgmma"),
+    "wrong swizzle": ("tile.cuh", "SWIZZLE == 128 ? 1", "SWIZZLE == 128 ? 2", AssertionError, "elements are wrong"),
+    "store past the edge": ("gemm/epilogue.cuh", "outer.end", "outer.end + 1", EmulatorError, "outside every tensor"),
+    "early release": ("gemm/mainloop.cuh", "wgmma_wait<1>", "wgmma_wait<2>", EmulatorError, "between its issue and"),
+}
+
+
+@pytest.mark.parametrize(("file", "right", "wrong", "error", "message"), PLANTED.values(), ids=PLANTED)
+def test_planted_fault(emulate, monkeypatch, file, right, wrong, error, message):
+    def plant(headers):
+        if right not in headers[file]:
+            pytest.fail(f"{file} no longer holds {right!r}")
+        return {**headers, file: headers[file].replace(right, wrong)}
+
+    emulate(edit=plant)
+    with pytest.raises(error, match=message):
+        check_gemm(monkeypatch)
 
 
 # ---- Instructions. These run on both devices, which holds the emulator to the hardware.

@@ -216,6 +216,17 @@ void barrier_wait(u32 address, u32 parity) {
         sleep_among(barrier.waiters, "waiting on the mbarrier at %u for parity %u", address - shared_base(), parity);
 }
 
+void load_matrices(u32 address, u32* four) {
+    const u64* rows = gather("load_matrices", u64(shared(address, 16, 16, false)));
+    for (int i = 0; i < 4; ++i) four[i] = ((const u32*)rows[8 * i + self->lane() / 4])[self->lane() % 4];
+    gather("load_matrices");
+}
+
+u32 atomic_add(u32* address, u32 value) {
+    yield();
+    return (*(u32*)global(address, 4, 4) += value) - value;
+}
+
 void send_to_block(int rank, u32 address, Float4 value, u32 barrier_address) {
     Block& block = block_at(rank);
     Barrier* barrier = &barrier_in(block, barrier_address);

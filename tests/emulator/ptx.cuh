@@ -112,6 +112,9 @@ template <bool TRANSPOSE> void store_matrices(u32 address, u32 first, u32 second
     emulator::store_matrices(address, words, TRANSPOSE);
 }
 
+void load_matrices(u32 address, u32* four);
+u32 atomic_add(u32* address, u32 value);
+
 // ---- Small asynchronous copies
 
 void send_to_block(int rank, u32 address, Float4 value, u32 barrier);
@@ -194,4 +197,5 @@ inline float flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x;
 inline float fast_log2(float x) { return __builtin_log2f(emulator::flush(x)); }
 inline float fast_exp2(float x) { return emulator::flush(__builtin_exp2f(x)); }
 inline float fast_reciprocal(float x) { return emulator::flush(1 / emulator::flush(x)); }
+inline float fast_tanh(float x) { return __builtin_tanhf(x); }
 inline int lowest_set_bit(u32 bits) { return __builtin_ffs(bits) - 1; }

@@ -36,7 +36,7 @@ class Snippet(Kernel):
     def headers(self):
         return {
             **Kernel("", "tile.cuh", {}, self.parameters, 0).headers,
-            "snippet.cu": SNIPPET.replace("BODY", self.body),
+            "snippet.cuh": SNIPPET.replace("BODY", self.body),
         }
 
 
@@ -45,7 +45,7 @@ def run(body, x, y, maps=None, *, wait=True, threads=128, cluster=1, wgmmas=(), 
     maps = maps or [(tensor, tensor_map(F32, (32, 8), (32,), (32, 8), 128)) for tensor in (x, y)]
     body = f"wait_for_previous_kernel(); {body}" if wait else body
     shape = {"threads": threads, "shared_bytes": 32768, "cluster": cluster, "wgmmas": wgmmas}
-    kernel = Snippet("snippet", "snippet.cu", constants, Parameters(2, 2, ()), **shape, body=body)
+    kernel = Snippet("snippet", "snippet.cuh", constants, Parameters(2, 2, ()), **shape, body=body)
     launch = Launch(kernel, cluster, (0, 1, 2, 3), tuple(map_ for _, map_ in maps), ())
     addresses = tuple(tensor.data_ptr() for tensor in (maps[0][0], maps[1][0], x, y))
     bind(launch, resolve("gemm", x.device)[0])(addresses)
@@ -230,7 +230,7 @@ STORE = "if (thread == 0) tma_store(base, p.b, {}), tma_commit();"
 DRAIN = "if (thread == 0) tma_wait_read<0>();"
 
 FAULTS = {
-    "store_global(p.y + 256, 1.f);": r"outside every tensor .* 1024 bytes earlier\) \[snippet.cu:8\]",
+    "store_global(p.y + 256, 1.f);": r"outside every tensor .* 1024 bytes earlier\) \[snippet.cuh:8\]",
     "load_global((Float4*)(p.x + 2));": "not aligned to 16",
     "load_shared<Float2>(base + 4);": "not aligned to 8",
     "load_shared<float>(base + SHARED_BYTES);": "outside the 32768 bytes of shared memory",

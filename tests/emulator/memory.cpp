@@ -145,7 +145,7 @@ void* shared(u32 address, int bytes, int alignment, bool write) {
     const u32 offset = offset_of(address, bytes, alignment);
     for (u32 i = offset / CHUNK_BYTES; i * CHUNK_BYTES < offset + bytes; ++i) {
         Chunk& chunk = self->block->chunks[i];
-        if (chunk.loading) fail("touches shared address %u while a TMA load into it is in flight", offset - SHARED_START);
+        if (chunk.loading) fail("touches shared address %u with a TMA load in flight", offset - SHARED_START);
         if (!write) continue;
         if (chunk.unfenced_writer != self) self->unfenced_chunks.push_back(i);
         chunk = {++now, self};

@@ -102,7 +102,9 @@ template <typename T> void store_global(T* address, T value) {
     *(T*)emulator::global(address, sizeof(T), alignof(T)) = value;
 }
 
-template <typename T> T load_shared(u32 address) { return *(T*)emulator::shared(address, sizeof(T), alignof(T), false); }
+template <typename T> T load_shared(u32 address) {
+    return *(T*)emulator::shared(address, sizeof(T), alignof(T), false);
+}
 template <typename T> void store_shared(u32 address, T value) {
     *(T*)emulator::shared(address, sizeof(T), alignof(T), true) = value;
 }

@@ -273,7 +273,10 @@ u32 ballot(bool vote) {
 
 void sync_block() { meet(self->block->everyone, self->block->live, "waiting in sync_block()"); }
 void sync_cluster() { meet(whole_cluster, live_threads, "waiting in sync_cluster()"); }
-void named_sync(int id, int count) { meet(named_barrier(id, count), count, "waiting at named barrier %u for %u threads", id); }
+
+void named_sync(int id, int count) {
+    meet(named_barrier(id, count), count, "waiting at named barrier %u for %u threads", id);
+}
 
 void named_arrive(int id, int count) {
     gather("named_arrive");

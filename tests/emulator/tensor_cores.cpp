@@ -33,7 +33,7 @@ void read_operand(Operand& to, u64 descriptor, Type type, bool mn_major, int fir
     const auto field = [=](int bit) { return u32(descriptor >> bit & 0x3FFF) * 16; };
     const u32 start = field(0), leading = field(16), stride = field(32), span = 256 >> (descriptor >> 62);
     if (span == 256 || descriptor & 0x3FFFC000C000C000)
-        fail("wgmma descriptor %#llx has no swizzle, a base offset or reserved bits, none of them modelled", descriptor);
+        fail("wgmma descriptor %#llx is not modelled: no swizzle, a base offset or reserved bits", descriptor);
     if (mn_major && size_of(type) == 1) fail("FP8 operands of wgmma must be K-major");
     const auto read = [&](float* values, int step, u32 offset) {
         unpack(values, step, read_async("wgmma", swizzled(start + offset, span), issued_at), CHUNK_BYTES, type);

@@ -1,5 +1,6 @@
 """quantize beside a copy of as many bytes, and beside the same cast in torch: `python -m benchmarks.quantize`."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
@@ -43,11 +44,11 @@ def measure(rows: int, columns: int, block: Block, groups: int) -> dict[str, flo
         raise AssertionError(f"block {block} differs from the reference")
 
     # Results are kept, or every call would write to the same memory and find it in L2.
-    kept = [None] * count
+    kept: dict[int, jitkern.Fp8] = {}
     sources = inputs.view(count, -1).view(torch.int32)[:, : nbytes // 8]
     return time_in_turns(
         {
-            "jitkern": [lambda i=i: kept.__setitem__(i, ours(inputs[i])) for i in range(count)],
+            "jitkern": [partial(lambda i: kept.update({i: ours(inputs[i])}), i) for i in range(count)],
             "copy": [partial(torch.empty_like(source).copy_, source) for source in sources],
             "torch": [partial(plain, x) for x in inputs[:4]],
         }
@@ -61,7 +62,10 @@ def main() -> None:
         cells = " | ".join(f"{time:.1f}" for time in times.values())
         print(f"| {rows} x {columns} | {block} | {groups or ''} | {cells} | {times['copy'] / times['jitkern']:.2f} |")
     x = torch.randn(16, 7168, dtype=torch.bfloat16, device="cuda")
-    calls = {"quantize": partial(jitkern.quantize, x), "x.to(float8)": partial(x.to, torch.float8_e4m3fn)}
+    calls: dict[str, Callable[[], object]] = {
+        "quantize": partial(jitkern.quantize, x),
+        "x.to(float8)": partial(x.to, torch.float8_e4m3fn),
+    }
     for name, time in time_on_host({name: [[call] * 200] * 9 for name, call in calls.items()}).items():
         print(f"\nHost cost of {name}: {time:.1f} µs")
 

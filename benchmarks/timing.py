@@ -36,14 +36,14 @@ def time_in_turns(contenders: Mapping[str, Calls]) -> dict[str, float]:
     return replay_in_turns({name: capture(calls) for name, calls in contenders.items()})
 
 
-def capture(calls: Calls) -> Graph:
-    """About 2 ms of back-to-back calls, in whole rounds over the input sets."""
+def capture(calls: Calls, microseconds: float = GRAPH_MICROSECONDS) -> Graph:
+    """Back-to-back calls for about this long, in whole rounds over the input sets."""
     torch.cuda.synchronize()
     with torch.cuda.stream(side_stream()):
         calls[0]()  # libraries set up each stream at its first call
         one_round = _record(calls)
-        microseconds = replay_in_turns({"": one_round}, replays=1)[""] * len(calls)
-        rounds = round(GRAPH_MICROSECONDS / microseconds)
+        round_time = replay_in_turns({"": one_round}, replays=1)[""] * len(calls)
+        rounds = round(microseconds / round_time)
         return _record([*calls] * rounds) if rounds > 1 else one_round
 
 

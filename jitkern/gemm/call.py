@@ -9,7 +9,7 @@ from jitkern.fp8 import Fp8
 from jitkern.gemm.cost import choose
 from jitkern.gemm.launch import A_SCALES, B_SCALES, BIAS, OUT, TABLE, A, B, describe_launch
 from jitkern.gemm.operands import Copy, Matrix, Operand, Output
-from jitkern.gemm.problem import Load, Problem
+from jitkern.gemm.problem import Problem
 from jitkern.runtime.arguments import check_disjoint, span
 from jitkern.runtime.device import Device, Target
 from jitkern.runtime.integers import INT64_MAX, check_limit
@@ -30,7 +30,6 @@ class Product(NamedTuple):
     """A validated call. `repeats` has the byte offsets of its addresses for each launch, when one cannot do."""
 
     problem: Problem
-    load: Load
     a: Operand
     b: Operand
     out: Output
@@ -46,7 +45,7 @@ class Product(NamedTuple):
         check_limit("the size in bytes of the output", elements * self.out.dtype.itemsize, INT64_MAX)
         if target.selection.reference or 0 in self.out.shape:
             return Plan(operation, problem)
-        config = choose(problem.traits, self.load, target)
+        config = choose(problem.traits, problem.load, target)
         launch = describe_launch((problem,), (0,), config, target.sms)
         return Plan(operation, problem, config, (launch,) * (len(self.repeats) or 1), workspace_for(self.copies))
 

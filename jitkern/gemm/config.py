@@ -145,7 +145,7 @@ def _is_legal(traits: Traits, config: Config) -> bool:
         return False
     if config.cluster_n > 1 and _width_step(traits, config) < config.block_n:
         return False
-    return _live_registers(traits, config) <= (208 if config.consumers < 3 else 136)
+    return _live_registers(traits, config) <= (192 if config.consumers < 3 else 128)
 
 
 def _stage_counts(traits: Traits, config: Config) -> list[int]:

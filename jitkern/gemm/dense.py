@@ -130,8 +130,15 @@ def _validate(
         Activation[activation or "none"],
     )
     left = left._replace(pitch=rows.strides[0], scale_strides=(rows.strides[3], left.scale_strides[1]))
+    load = Load(
+        traits.m or rounded(m),
+        traits.n or rounded(n),
+        traits.k or rounded(k),
+        batch.size if batch.size < 64 else rounded(batch.size),
+    )
     problem = Problem(
         traits,
+        load,
         m,
         n,
         k,
@@ -141,13 +148,7 @@ def _validate(
         (rows.strides[2], output.strides[-1], out_stride),
         0 if bias is None else bias.stride(0),
     )
-    load = Load(
-        traits.m or rounded(m),
-        traits.n or rounded(n),
-        traits.k or rounded(k),
-        batch.size if batch.size < 64 else rounded(batch.size),
-    )
-    return Product(problem, load, left, right, output, repeats)
+    return Product(problem, left, right, output, repeats)
 
 
 declare_operation("gemm", ("wide", "skinny"), Config)

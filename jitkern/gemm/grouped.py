@@ -207,18 +207,18 @@ def _validate(
         left.form, right.form, output.dtype, order, grouping, *((m, n, 0) if along_k else (0, n, k)), bool(accumulate)
     )
     out_strides = (output.strides[-2], output.strides[-1], 0 if along_m else output.strides[0])
-    # With offsets, one more group stands for the rows past the last.
-    problem = Problem(
-        traits, m, n, k, entries + (grouping == Grouping.offsets), left.stacked(), right.stacked(), out_strides
-    )
-
     if along_k:
         load = Load(m, n, rounded(ceil_div(k, groups or 1)), groups)
     else:
         typical = ceil_div(m, groups or 1) if along_m else m
         rows = typical if expected_rows is None or grouping == Grouping.batch else min(expected_rows, m)
         load = Load(rounded(rows), n, k, groups)
-    return Product(problem, load, left, right, output)
+    # With offsets, one more group stands for the rows past the last.
+    problem = Problem(
+        traits, load, m, n, k, entries + (grouping == Grouping.offsets), left.stacked(), right.stacked(), out_strides
+    )
+
+    return Product(problem, left, right, output)
 
 
 declare_operation("grouped_gemm", ("wide", "skinny"), Config)

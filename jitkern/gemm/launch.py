@@ -134,7 +134,7 @@ def _most_patches(problem: Problem, config: Config) -> int:
 
 
 def _entry(problem: Problem, config: Config, needs: Resources) -> tuple[TensorMap, TensorMap, TensorMap, Shape]:
-    traits, rows, columns, depth, groups, a, b, (row_stride, column_stride, batch_stride), _ = problem
+    traits, _, rows, columns, depth, groups, a, b, (row_stride, column_stride, batch_stride), _ = problem
     check_limit("the largest of M, N and K", max(rows, columns, depth), RAGGED_ROWS)
     if config.swapped:
         a, b, rows, columns, row_stride, column_stride = b, a, columns, rows, column_stride, row_stride

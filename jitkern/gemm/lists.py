@@ -41,7 +41,7 @@ class _Listing(NamedTuple):
                 alike[problem.traits].append(position)
         launches, configs = [], []
         for traits, positions in alike.items():
-            sizes = zip(*(self.problems[position][1:4] for position in positions), strict=True)
+            sizes = zip(*(self.problems[position].load[:3] for position in positions), strict=True)
             m, n, k = (rounded(ceil_div(sum(size), len(positions))) for size in sizes)
             configs.append(choose(traits, Load(m, n, k, min(len(positions), LIST_CAPACITY)), target))
             positions.sort(key=lambda position: -self.problems[position].k)  # long tiles first
@@ -99,10 +99,9 @@ def _validate(
         out = None if outs is None else check_tensor(f"out[{i}]", outs[i], OUT_TYPES)
         output = read_output(f"out[{i}]", out, (left.extent, right.extent), left, out_dtype, accumulate)
         traits = Traits(left.form, right.form, output.dtype, output.order, Grouping.list, 0, 0, 0, bool(accumulate))
+        sizes = (left.extent, right.extent, left.depth, 1)
         strides = (output.strides[0], output.strides[1], 0)
-        problems.append(
-            Problem(traits, left.extent, right.extent, left.depth, 1, left.strides(), right.strides(), strides)
-        )
+        problems.append(Problem(traits, Load(*sizes), *sizes, left.strides(), right.strides(), strides))
         outputs.append(output)
         copies |= {name: operand.copy for name, operand in zip(names, (left, right), strict=True) if operand.copy}
     return _Listing(problems, outputs, copies, devices[0] if devices else torch.device("meta"))

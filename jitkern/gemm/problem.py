@@ -63,8 +63,18 @@ class Strides(NamedTuple):
     scales: tuple[int, int, int]  # along M or N, along K, and between batch entries
 
 
+class Load(NamedTuple):
+    """The typical sizes of a problem's groups, which is all that the cost model sees of them."""
+
+    m: int
+    n: int
+    k: int
+    groups: int
+
+
 class Problem(NamedTuple):
     traits: Traits
+    load: Load
     m: int
     n: int
     k: int
@@ -86,12 +96,3 @@ class Problem(NamedTuple):
             traits.accumulate and "accumulating",
         ]
         return ", ".join(fact for fact in facts if isinstance(fact, str))
-
-
-class Load(NamedTuple):
-    """The typical sizes of a problem's groups, which is all that the cost model sees of them."""
-
-    m: int
-    n: int
-    k: int
-    groups: int

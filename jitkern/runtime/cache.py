@@ -15,6 +15,9 @@ from jitkern.runtime.settings import logger, settings, shipped_folder
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
+# Cubins that could not be written, so that compiling ahead still serves this process.
+_unsaved: dict[Path, bytes] = {}
+
 
 def folders() -> tuple[Path, ...]:
     """All are read, and the first is written."""
@@ -43,7 +46,7 @@ def read_entry(path: Path) -> bytes | None:
 
 def lookup(kernel: Kernel) -> bytes | None:
     name = entry_name(kernel)
-    return next(filter(None, (read_entry(folder / name) for folder in folders())), None)
+    return next(filter(None, (_unsaved.get(folder / name) or read_entry(folder / name) for folder in folders())), None)
 
 
 def build(kernel: Kernel) -> bytes:
@@ -80,6 +83,7 @@ def _write_entry(path: Path, cubin: bytes) -> None:
         partial.write_bytes(cubin + _checksum(path.name, cubin))
         partial.replace(path)
     except OSError as error:
+        _unsaved[path] = cubin
         _warn_once(path.parent, error.strerror)
     finally:
         with contextlib.suppress(OSError):

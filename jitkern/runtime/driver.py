@@ -4,7 +4,6 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -68,7 +67,8 @@ class CudaDevice:
         self._functions: dict[str, Any] = {}
         self._locks: dict[str, threading.Lock] = {}
 
-    def encode(self, map_: TensorMap, address: int = 0) -> bytes:
+    def encode(self, map_: TensorMap, address: int = 1024) -> bytes:
+        """The default address is a placeholder, which each launch overwrites."""
         with self._current():
             encoded = call(
                 cu.cuTensorMapEncodeTiled,
@@ -160,4 +160,9 @@ class _Frame:
         config.attrs, config.numAttrs = [overlap], 1
 
 
-cuda_device = cache(CudaDevice)
+_devices: dict[int, CudaDevice] = {}
+
+
+def cuda_device(index: int) -> CudaDevice:
+    # Not functools.cache, which gives threads that make the first call together an object each.
+    return _devices.get(index) or _devices.setdefault(index, CudaDevice(index))

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 
 import torch
 
+from jitkern.runtime.integers import INT32_MAX, check_limit
 from jitkern.runtime.parameters import Parameters
 from jitkern.runtime.settings import shipped_folder
 from jitkern.runtime.wgmma import CUDA_TYPES, Wgmma
@@ -70,7 +71,7 @@ def _declare(name: str, value: Constant) -> str:
         return f"constexpr auto {name} = {type(value).__name__}::{value.name};\n"
     if isinstance(value, bool):
         return f"constexpr bool {name} = {str(value).lower()};\n"
-    return f"constexpr int {name}{{{value:d}}};\n"  # braces, so that a value past int does not compile
+    return f"constexpr int {name} = {check_limit(name, value, INT32_MAX):d};\n"  # NVRTC would wrap it with a warning
 
 
 @cache

@@ -148,6 +148,13 @@ def test_a_folder_that_cannot_exist_is_one_warning(cache_dir, caplog):
     assert len(cubins) == 2 and len(warnings(caplog)) == 1
 
 
+def test_compiling_ahead_serves_this_process_though_nothing_can_be_written(cache_dir, monkeypatch, cubin):
+    cache_dir.write_text("a file is in the way")
+    monkeypatch.setenv("JITKERN_ON_MISS", "error")
+    assert compile_missing([KERNEL]) == 1
+    assert cache.cubin_for_launch(KERNEL) == cubin
+
+
 @pytest.mark.parametrize("umask", [0o022, 0o002, 0o077], ids=oct)
 def test_permissions_follow_the_umask(cache_dir, umask):
     before = os.umask(umask)

@@ -24,6 +24,13 @@ def test_a_failed_compile_raises_with_the_log_and_caches_nothing(cache_dir):
     assert not cache_dir.exists()
 
 
+@pytest.mark.parametrize("value", [2**31, 2**32 + 5])
+def test_a_constant_past_int_does_not_wrap(cache_dir, value):
+    assert cache.build(mirror_kernel(2**31 - 1))
+    with pytest.raises(JitkernError, match=f"ADDEND is {value:,}"):
+        cache.build(mirror_kernel(value))
+
+
 def test_parameters_that_disagree_with_the_template_do_not_compile(cache_dir):
     with pytest.raises(CompileError, match="the launcher packs other parameters"):
         cache.build(dataclasses.replace(mirror_kernel(), parameters=Parameters(2, 1, ())))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from jitkern import JitkernError
-from jitkern.runtime import cache, compiler
+from jitkern.runtime import cache, compiler, driver
 from jitkern.runtime.driver import CudaDevice
 from jitkern.runtime.launch import bind
 from tests.runtime.mirror import WIDTH, Scalars, mirror_kernel, mirror_launch
@@ -99,6 +99,14 @@ def test_threads_that_want_one_kernel_compile_and_load_it_once(stand_in, cache_d
         list(pool.map(device.load, [KERNEL] * 8))
     assert caplog.text.count("compiled mirror") == stand_in.calls.count("cuModuleLoadData") == 1
     assert cache.lookup(KERNEL)
+
+
+def test_threads_that_start_together_share_one_device(stand_in, monkeypatch):
+    together = threading.Barrier(4, timeout=60)
+    monkeypatch.setattr(driver, "_devices", {})
+    monkeypatch.setattr(stand_in, "cuDeviceGet", lambda index: together.wait() * 0)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(driver.cuda_device, [0] * 4))) == 1
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)])

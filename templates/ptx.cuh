@@ -97,6 +97,7 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 // No __restrict__ and no __ldg: either lets the compiler move the load above wait_for_previous_kernel().
 template <typename T> INLINE T load_global(const T* address) { return *address; }
 template <typename T> INLINE void store_global(T* address, T value) { *address = value; }
+INLINE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
 
 template <typename T> INLINE T load_shared(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
 template <typename T> INLINE void store_shared(u32 address, T value) {
@@ -111,6 +112,12 @@ template <bool TRANSPOSE> INLINE void store_matrices(u32 address, u32 first, u32
     else
         asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
                      ::"r"(address), "r"(first), "r"(second), "r"(third), "r"(fourth) : "memory");
+}
+
+// The inverse of store_matrices<false>.
+INLINE void load_matrices(u32 address, u32* four) {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(address) : "memory");
 }
 
 // ---- Small asynchronous copies
@@ -237,4 +244,5 @@ INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(l
 INLINE float fast_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE float fast_tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }

@@ -1,0 +1,1 @@
+"""Attention over batched, padded and packed sequences."""

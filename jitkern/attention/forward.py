@@ -1,0 +1,138 @@
+"""From a forward problem to its launches."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from jitkern.attention.forward_config import REGISTERS, Config, choose
+from jitkern.attention.mask import Band
+from jitkern.attention.problem import Problem, Variant
+from jitkern.attention.rows import PANEL_COLUMNS, Strides, rows_map
+from jitkern.attention.softmax import Scaling
+from jitkern.runtime.device import Target
+from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit, round_up
+from jitkern.runtime.kernel import Constant, Kernel
+from jitkern.runtime.launch import Launch
+from jitkern.runtime.parameters import Int32, Parameters
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.wgmma import Wgmma
+from jitkern.runtime.workspace import Workspace
+
+# A call's addresses, in the order that its launches take them. NULL is for the starts that queries never have.
+Q, K, V, OUT, LSE, SINKS, COUNTER, CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, K_LENGTHS, K_STARTS, NULL = range(13)
+
+_MAP_SLOTS = (Q, K, V, OUT)
+_POINTER_SLOTS = (OUT, LSE, SINKS, COUNTER, CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
+
+# A section's keys and values should fit this much of L2, and it need not pass this many tiles for each SM.
+_SECTION_BYTES = 32 << 20
+_SECTION_WAVES = 3
+
+# Drawing tiles from a counter costs a launch to clear it, which pays only past this many tiles for each SM.
+_COUNTED_WAVES = 4
+
+_COUNTER = Workspace({"counter": 4})
+_RESET = Launch(Kernel("attention_reset", "attention/reset.cu", {}, Parameters(0, 1, ()), 32), 1, (COUNTER,), (), ())
+
+
+class Shape(NamedTuple):
+    """Mirrors schedule.cuh."""
+
+    sequences: Int32
+    q_rows: Int32
+    k_rows: Int32
+    heads: Int32
+    group: Int32
+    section_keys: Int32
+    section_tiles: Int32
+
+
+_PARAMETERS = Parameters(len(_MAP_SLOTS), len(_POINTER_SLOTS), (*[Strides] * 4, Band, Shape, Scaling))
+
+
+def stored_columns(dtype: torch.dtype, dim: int) -> int:
+    """The 16-bit columns of an operand as the kernel reads it. float32 is two halves, each of whole panels."""
+    return 2 * round_up(dim, PANEL_COLUMNS) if dtype == torch.float32 else round_up(dim, 8)
+
+
+@cache
+def forward_kernel(variant: Variant, config: Config) -> Kernel:
+    element = torch.bfloat16 if variant.dtype == torch.float32 else variant.dtype
+    v_dim = round_up(variant.v_dim, 8)
+    producer_registers, consumer_registers = REGISTERS[config.warpgroups]
+    constants: dict[str, Constant] = {
+        "Element": element,
+        "Sink": variant.sink_dtype,
+        "PARTS": variant.dtype.itemsize // 2,
+        "DIM": round_up(variant.dim, 16),
+        "V_DIM": v_dim,
+        "WINDOWED": variant.windowed,
+        "SCORE": variant.score,
+        "WARPGROUPS": config.warpgroups,
+        "BLOCK_N": config.block_n,
+        "PACK": config.pack,
+        "STAGES": config.stages,
+        "Q_STAGES": config.q_stages,
+        "Q_IN_REGISTERS": config.q_in_registers,
+        "STAGED": config.staged,
+        "TURNS": config.turns,
+        "OVERLAP": config.overlap,
+        "PRODUCER_REGISTERS": producer_registers,
+        "CONSUMER_REGISTERS": consumer_registers,
+    }
+    return Kernel(
+        "attention_forward",
+        "attention/forward.cu",
+        constants,
+        _PARAMETERS,
+        threads=128 * (config.warpgroups + 1),
+        shared_bytes=config.shared_bytes(variant),
+        cluster=config.cluster,
+        wgmmas=tuple(Wgmma(n, element, element) for n in sorted({config.block_n, v_dim})),
+    )
+
+
+def plan_forward(problem: Problem, strides: tuple[Strides, ...], target: Target) -> Plan:
+    """`strides` are those of q, k, v and out as the kernel meets them."""
+    if not (problem.tokens and problem.heads):
+        return Plan("attention", problem)
+    variant, config = problem.variant, choose(problem, target)
+    kernel = forward_kernel(variant, config)
+    element = torch.bfloat16 if variant.dtype == torch.float32 else variant.dtype
+    qk_columns, v_columns = stored_columns(variant.dtype, variant.dim), stored_columns(variant.dtype, variant.v_dim)
+    query_box, key_box = (64 // config.pack, config.pack), (config.block_n // config.cluster, 1)
+    maps = tuple(
+        rows_map(element, columns, stride.row, stride.head, *box)
+        for stride, columns, box in zip(
+            strides,
+            (qk_columns, qk_columns, v_columns, v_columns),
+            (query_box, key_box, key_box, query_box),
+            strict=True,
+        )
+    )
+
+    # Each packed sequence may end in a partial tile, and so may the rows before the first and after the last.
+    tiles = ceil_div(problem.q_rows, config.tokens)
+    tiles = min(tiles + problem.sequences + 1, problem.q_rows) if problem.packed else tiles * problem.sequences
+    tiles = check_limit("the number of tiles", tiles * problem.heads // config.pack, INT32_MAX)
+    clusters = min(tiles, target.sms // config.cluster)
+    uneven = problem.packed or problem.band.has_upper
+    counted = uneven and config.cluster == 1 and tiles > _COUNTED_WAVES * clusters
+
+    section_keys = _SECTION_BYTES // (2 * (qk_columns + v_columns)) * (problem.group // config.pack)
+    section_tiles = 1 if not problem.band.has_upper else _SECTION_WAVES * clusters if counted else tiles
+    shape = Shape(
+        problem.sequences,
+        problem.q_rows,
+        problem.k_rows,
+        problem.heads,
+        problem.group,
+        min(section_keys, INT32_MAX),
+        section_tiles,
+    )
+    records = (*strides, problem.band, shape, problem.scaling)
+    launch = Launch(kernel, clusters * config.cluster, _MAP_SLOTS + _POINTER_SLOTS, maps, records)
+    if counted:
+        return Plan("attention", problem, config, (_RESET, launch), _COUNTER)
+    return Plan("attention", problem, config, (launch,))

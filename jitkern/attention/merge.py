@@ -1,0 +1,120 @@
+"""`jitkern.merge_attention`."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from jitkern.attention.problem import DTYPES
+from jitkern.errors import JitkernError
+from jitkern.reference import attention as reference
+from jitkern.runtime.arguments import check_tensor, is_aligned
+from jitkern.runtime.device import resolve
+from jitkern.runtime.integers import ceil_div, check_limit
+from jitkern.runtime.kernel import Constant, Kernel
+from jitkern.runtime.launch import Launch, bind
+from jitkern.runtime.memo import Memo, signature
+from jitkern.runtime.parameters import Int32, Int64, Parameters
+from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.selection import declare_operation
+from jitkern.runtime.settings import warm_key
+
+Tensor = torch.Tensor
+Parts = Sequence[Tensor] | Tensor
+Call = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, Tensor]]
+
+# A kernel has room for one of these numbers of parts.
+_FEW_PARTS, _MAX_PARTS = 8, 256
+_THREADS = 256
+
+_calls: Memo[Call] = Memo()
+
+
+class Sizes(NamedTuple):
+    """Mirrors the end of Params in merge.cu."""
+
+    total: Int64
+    parts: Int32
+    rows: Int32
+    heads: Int32
+    vectors: Int32
+
+
+def merge_attention(outs: Parts, lses: Parts) -> tuple[Tensor, Tensor]:
+    """The output and LSE of attention over all keys, from those over disjoint sets of them.
+
+    `outs` and `lses` are what `attention(..., return_lse=True)` gave, as two lists or stacked along a first dimension.
+    """
+    outs, lses = _listed("outs", outs), _listed("lses", lses)
+    key = (tuple(map(signature, outs)), tuple(map(signature, lses)), warm_key())
+    return (_calls.get(key) or _calls.remember(key, _prepare(outs, lses)))(outs, lses)
+
+
+def _listed(name: str, parts: object) -> Sequence[Tensor]:
+    if isinstance(parts, list | tuple):
+        return parts
+    if isinstance(parts, Tensor) and parts.dim():
+        return parts.unbind()
+    raise JitkernError(f"{name} must be a list of tensors, or tensors stacked into one, got {type(parts).__name__}")
+
+
+def _plan(outs: Parts, lses: Parts) -> Plan:
+    outs, lses = _listed("outs", outs), _listed("lses", lses)
+    count = check_limit("the number of outs", len(outs), _MAX_PARTS)
+    if not count or len(lses) != count:
+        raise JitkernError(f"outs and lses must be equally many and not empty, got {count} and {len(lses)}")
+    first = check_tensor("outs[0]", outs[0], DTYPES)
+    if first.dim() not in (3, 4):
+        raise JitkernError(f"outs[0] must be [batch, length, heads, dim] or [tokens, heads, dim], got {first.shape}")
+    *batch, rows, heads, dim = first.shape
+    for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        check_tensor(f"outs[{index}]", out, (first.dtype,), first.device, first.shape)
+        check_tensor(f"lses[{index}]", lse, (torch.float32,), first.device, (*batch, heads, rows))
+    if not dim:
+        raise JitkernError("the head dim of outs must be at least 1, got 0")
+
+    width = 16 // first.element_size() if dim * first.element_size() % 16 == 0 else 1
+    sizes = Sizes(first.numel() // width, count, rows, heads, dim // width)
+    if not sizes.total or resolve("merge_attention", first.device)[1].selection.reference:
+        return Plan("merge_attention", sizes)
+    room = _FEW_PARTS if count <= _FEW_PARTS else _MAX_PARTS
+    slots = (*range(2 + 2 * count), *[0] * (2 * (room - count)))
+    launch = Launch(_kernel(first.dtype, width, room), ceil_div(sizes.total, _THREADS), slots, (), (sizes,))
+    return Plan("merge_attention", sizes, launches=(launch,))
+
+
+@cache
+def _kernel(dtype: torch.dtype, width: int, room: int) -> Kernel:
+    constants: dict[str, Constant] = {"Element": dtype, "WIDTH": width, "MAX_PARTS": room}
+    return Kernel("merge_attention", "attention/merge.cu", constants, Parameters(0, 2 + 2 * room, (Sizes,)), _THREADS)
+
+
+def _prepare(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Call:
+    launches = _plan(outs, lses).launches
+    device = resolve("merge_attention", outs[0].device)[0]
+    if device is None or not launches:
+        return reference.merge_attention
+    launch = bind(launches[0], device)
+
+    def call(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        parts = [tensor for pair in zip(outs, lses, strict=True) for tensor in pair]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in parts):
+            raise JitkernError(
+                "merge_attention's kernel has no backward pass yet, but an argument requires grad; "
+                "use torch.no_grad(), or JITKERN_KERNEL=merge_attention=reference"
+            )
+        out, lse = outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
+        dense = [out, lse, *map(_dense, parts)]
+        launch(tuple([tensor.data_ptr() for tensor in dense]))
+        return out, lse
+
+    return call
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.contiguous() if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+declare_operation("merge_attention")
+PLANNERS[merge_attention] = _plan

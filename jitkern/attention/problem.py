@@ -1,0 +1,110 @@
+"""Checks the arguments of an attention call, and describes it without its tensors."""
+
+from typing import NamedTuple
+
+import torch
+
+from jitkern.attention.mask import Band, Window, band
+from jitkern.attention.rows import MAP_ROWS
+from jitkern.attention.sequences import Bounds
+from jitkern.attention.softmax import Scaling, Score, scaling
+from jitkern.errors import JitkernError
+from jitkern.runtime.arguments import check_tensor
+from jitkern.runtime.integers import INT32_MAX, check_limit
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_DIM = 256
+
+# Leaves room in 32 bits for a tile that overhangs the last row, and for the sum of two lengths.
+MAX_ROWS = MAP_ROWS // 2
+
+
+class Options(NamedTuple):
+    """The scalar arguments, as given."""
+
+    causal: bool = False
+    scale: float | None = None
+    window: Window | None = None
+    softcap: float | None = None
+    q_offset: int | None = None
+
+
+class Variant(NamedTuple):
+    """What a kernel is compiled for."""
+
+    dtype: torch.dtype
+    dim: int
+    v_dim: int
+    windowed: bool
+    score: Score
+    sink_dtype: torch.dtype
+
+
+class Problem(NamedTuple):
+    """`q_rows` and `k_rows` are the lengths of a batch, or the totals of packed sequences."""
+
+    variant: Variant
+    packed: bool
+    sequences: int
+    q_rows: int
+    k_rows: int
+    heads: int
+    kv_heads: int
+    band: Band
+    scaling: Scaling
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def tokens(self) -> int:
+        return self.q_rows if self.packed else self.q_rows * self.sequences
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self._batch, self.q_rows, self.heads, self.variant.v_dim)
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        return (*self._batch, self.heads, self.q_rows)
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        return () if self.packed else (self.sequences,)
+
+
+def describe(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, bounds: Bounds, options: Options
+) -> Problem:
+    check_tensor("q", q, DTYPES)
+    packed, dtype, device = bounds.packed, q.dtype, q.device
+    for name, tensor in ("q", q), ("k", k), ("v", v):
+        if check_tensor(name, tensor, (dtype,), device).dim() != 4 - packed:
+            layout = "[tokens, heads, dim] with" if packed else "[batch, length, heads, dim] without"
+            raise JitkernError(f"{name} must be {layout} cu_seqlens, got shape {list(tensor.shape)}")
+    *batch, q_rows, heads, dim = q.shape
+    k_rows, kv_heads, v_dim = k.shape[-3], k.shape[-2], v.shape[-1]
+    check_tensor("k", k, (dtype,), shape=(*batch, k_rows, kv_heads, dim))
+    check_tensor("v", v, (dtype,), shape=(*batch, k_rows, kv_heads, v_dim))
+    if not kv_heads or heads % kv_heads:
+        raise JitkernError(f"q's heads must be a multiple of k's, got {heads} and {kv_heads}")
+    for name, size in ("q", dim), ("v", v_dim):
+        if not 0 < size <= MAX_DIM:
+            raise JitkernError(f"{name}'s head dim must be between 1 and {MAX_DIM}, got {size}")
+    if sinks is not None:
+        check_tensor("sinks", sinks, DTYPES, device, (heads,))
+
+    visible = band(options.causal, options.window, options.q_offset)
+    score, factors = scaling(options.scale, options.softcap, dim)
+    return Problem(
+        Variant(dtype, dim, v_dim, visible.has_lower, score, torch.float32 if sinks is None else sinks.dtype),
+        packed,
+        check_limit("the number of sequences", bounds.count_sequences(q), MAX_ROWS),
+        check_limit("q's length", q_rows, MAX_ROWS),
+        check_limit("k's length", k_rows, MAX_ROWS),
+        check_limit("the number of heads", heads, INT32_MAX),
+        kv_heads,
+        visible,
+        factors,
+    )

@@ -1,0 +1,52 @@
+"""[batch, length, heads, dim] and [tokens, heads, dim] tensors as the kernels address them. See rows.cuh."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from jitkern.runtime.arguments import is_aligned
+from jitkern.runtime.parameters import Int64
+from jitkern.runtime.tensor_map import TMA_ALIGNMENT, TensorMap, tensor_map
+
+MAP_ROWS = 2**30
+PANEL_COLUMNS = 64
+
+
+class Strides(NamedTuple):
+    """In bytes."""
+
+    batch: Int64
+    row: Int64
+    head: Int64
+
+
+def strides_in_place(tensor: torch.Tensor) -> Strides | None:
+    """The strides, if TMA can use the tensor where it lies."""
+    shape, size = tensor.shape, tensor.element_size()
+    *outer, inner = tensor.stride()
+    # The stride of a dimension with one entry is arbitrary.
+    steps = [stride * size if extent > 1 else 0 for extent, stride in zip(shape, outer, strict=False)]
+    batch, row, head = steps if len(steps) == 3 else (0, *steps)
+    if inner != 1 or (batch | row | head) % TMA_ALIGNMENT or shape[-1] % 8 or not (is_aligned(tensor) and all(shape)):
+        return None
+    return Strides(batch, row, head)
+
+
+def dense_strides(tensor: torch.Tensor, row_bytes: int) -> Strides:
+    """Those of a contiguous copy whose last dimension takes `row_bytes`."""
+    rows, heads = tensor.shape[-3:-1]
+    return Strides(rows * heads * row_bytes, heads * row_bytes, row_bytes)
+
+
+@lru_cache(maxsize=1024)
+def rows_map(dtype: torch.dtype, columns: int, row_stride: int, head_stride: int, rows: int, heads: int) -> TensorMap:
+    """A map whose box is one panel of `rows` tokens of `heads` heads. It holds no length, so it serves them all."""
+    strides = (head_stride, row_stride, TMA_ALIGNMENT, TMA_ALIGNMENT * MAP_ROWS)
+    return tensor_map(
+        dtype,
+        (columns, heads, MAP_ROWS, MAP_ROWS, MAP_ROWS),
+        tuple(stride // dtype.itemsize for stride in strides),
+        (PANEL_COLUMNS, heads, rows),
+        PANEL_COLUMNS * dtype.itemsize,
+    )

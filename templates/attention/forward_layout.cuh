@@ -1,0 +1,76 @@
+// The forward kernel's parameters and shared memory.
+#pragma once
+#include "attention/rows.cuh"
+#include "attention/schedule.cuh"
+#include "attention/softmax.cuh"
+#include "pipeline.cuh"
+#include "tile.cuh"
+
+struct Params {
+    TensorMap q_map, k_map, v_map, out_map;
+    char* out;
+    float* lse;         // may be null
+    const Sink* sinks;  // may be null
+    u32* counter;       // null when the blocks take turns instead
+    Sequences queries, keys;
+    Strides q_strides, k_strides, v_strides, out_strides;
+    Band band;
+    Shape shape;
+    Scaling scaling;
+};
+
+// A warpgroup's 64 rows are TOKENS tokens of PACK heads each. A cluster's warpgroups share one piece of work.
+constexpr int TOKENS = 64 / PACK, WORK_TOKENS = TOKENS * WARPGROUPS * CLUSTER;
+
+// float32 arrives as two bfloat16 PARTS side by side: the rounded value and the rest.
+constexpr int QK_COLUMNS = ceil_div(DIM, 64) * 64, V_COLUMNS = ceil_div(V_DIM, 64) * 64;
+using QTile = SharedTile<Element, 64, PARTS * QK_COLUMNS>;
+using KTile = SharedTile<Element, BLOCK_N, PARTS * QK_COLUMNS>;
+using VTile = SharedTile<Element, BLOCK_N, PARTS * V_COLUMNS>;
+using OutTile = SharedTile<Element, 64, V_COLUMNS>;
+
+// No reader lags the scheduler by this many pieces of work, so their ring needs no barriers for release.
+constexpr int WORK_STAGES = 16;
+static_assert(STAGES + Q_STAGES + 4 <= WORK_STAGES);
+
+struct Shared {
+    static constexpr int Q_BYTES = STAGED ? greater(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
+    static constexpr int K = WARPGROUPS * Q_STAGES * Q_BYTES, V = K + STAGES * KTile::BYTES;
+    static constexpr int WORK = V + STAGES * VTile::BYTES, WORK_READY = WORK + WORK_STAGES * sizeof(Work);
+    static constexpr int WORK_WANTED = WORK_READY + WORK_STAGES * 8, RINGS = WORK_WANTED + 8;
+    using KeyRing = Pipeline<STAGES, CLUSTER>;
+    using QueryRing = Pipeline<Q_STAGES>;
+    static_assert(RINGS + 2 * KeyRing::BYTES + WARPGROUPS * QueryRing::BYTES <= SHARED_BYTES);
+
+    u32 base;
+
+    INLINE QTile q(int group, u32 stage) const { return {base + (stage * WARPGROUPS + group) * Q_BYTES}; }
+    INLINE KTile k(u32 stage) const { return {base + K + stage * KTile::BYTES}; }
+    INLINE VTile v(u32 stage) const { return {base + V + stage * VTile::BYTES}; }
+    INLINE KeyRing k_ring() const { return {base + RINGS}; }
+    INLINE KeyRing v_ring() const { return {base + RINGS + KeyRing::BYTES}; }
+    INLINE QueryRing q_ring(int group) const { return {base + RINGS + 2 * KeyRing::BYTES + group * QueryRing::BYTES}; }
+
+    // A block's pieces of work are counted from 0.
+    INLINE u32 work(u32 count) const { return base + WORK + count % WORK_STAGES * u32(sizeof(Work)); }
+    INLINE u32 work_ready(u32 count) const { return base + WORK_READY + count % WORK_STAGES * 8; }
+    INLINE u32 work_wanted() const { return base + WORK_WANTED; }
+    INLINE Work await_work(u32 count) const {
+        barrier_wait(work_ready(count), count / WORK_STAGES % 2);
+        return load_shared<Work>(work(count));
+    }
+
+    INLINE void init() const {
+        for (int count = 0; count < WORK_STAGES; ++count) barrier_init(work_ready(count), 1);
+        barrier_init(work_wanted(), 1);
+        k_ring().init(1, 4 * WARPGROUPS);
+        v_ring().init(1, 4 * WARPGROUPS);
+        for (int group = 0; group < WARPGROUPS; ++group) q_ring(group).init(1, 4);
+    }
+};
+
+// Work without keys still takes one block of them, all zeros and all hidden, so that it needs no path of its own.
+INLINE int last_block(const Work& work) { return u32(greater(work.keys.count, 1) - 1) / BLOCK_N; }
+
+// Of a warpgroup, within the work.
+INLINE int first_token(int group) { return (block_index() % CLUSTER * WARPGROUPS + group) * TOKENS; }

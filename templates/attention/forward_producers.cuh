@@ -1,0 +1,101 @@
+// The forward kernel's four producer warps: one finds work, and the others load Q, K and V for it.
+#pragma once
+#include "attention/forward_layout.cuh"
+
+INLINE void find_work(const Params& params, Shared shared) {
+    Schedule<WORK_TOKENS, PACK> schedule{params.shape, params.queries, params.keys, params.band};
+    const u32 cluster = block_index() / CLUSTER, clusters = block_count() / CLUSTER;
+    const bool leader = thread_index() % 32 == 0;
+    for (u32 count = 0;; ++count) {
+        u32 number = count * clusters + (count % 2 ? clusters - 1 - cluster : cluster);
+        if (count && params.counter) number = clusters + shuffle(leader ? atomic_add(params.counter, 1) : 0, 0);
+        const Work work = schedule.find(number);
+        if (leader) {
+            store_shared(shared.work(count), work);
+            barrier_arrive(shared.work_ready(count));
+        }
+        if (!work.exists()) return;
+        barrier_wait(shared.work_wanted(), count % 2);
+    }
+}
+
+// Keys go backwards, so that the blocks on the causal diagonal come first.
+template <bool KEYS> INLINE void load_blocks(const Params& params, Shared shared) {
+    const TensorMap& map = KEYS ? params.k_map : params.v_map;
+    const auto ring = KEYS ? shared.k_ring() : shared.v_ring();
+    const int share = block_index() % CLUSTER * (BLOCK_N / CLUSTER);
+    Slot<STAGES> slot;
+    for (u32 count = 0;; ++count) {
+        const Work work = shared.await_work(count);
+        if (!work.exists()) break;
+        const Rows rows(KEYS ? params.k_strides : params.v_strides, work.batch, work.keys.first, work.kv_head,
+                        work.keys.count);
+        const auto load = [&](auto tile, int row) {
+            barrier_arrive_expecting(ring.full(slot.stage), tile.BYTES);
+#pragma unroll
+            for (int panel = 0; panel < tile.PANELS; ++panel) {
+                const Coordinates at = rows.at(panel * 64, row + share);
+                if constexpr (CLUSTER == 1) tma_load(tile.box(panel), map, at, ring.full(slot.stage));
+                else tma_load_multicast(tile.box(panel, share), map, at, ring.full(slot.stage), (1 << CLUSTER) - 1);
+            }
+        };
+#pragma unroll 1
+        for (int block = last_block(work); block >= 0; --block, slot.next()) {
+            // Late enough that the first block to run dry gets the next tile, and early enough to hide its loads.
+            if (KEYS && block == lesser(last_block(work), 2)) barrier_arrive(shared.work_wanted());
+            ring.wait_empty(slot);
+            if constexpr (KEYS) load(shared.k(slot.stage), block * BLOCK_N);
+            else load(shared.v(slot.stage), block * BLOCK_N);
+        }
+    }
+    ring.drain(slot);
+}
+
+// With STAGED, a stage comes back holding the output of the queries that it held.
+INLINE void move_queries(const Params& params, Shared shared) {
+    Slot<Q_STAGES> slot;
+    const auto store = [&](int count) {
+        if (!STAGED || count < 0) return;
+        const Work work = load_shared<Work>(shared.work(count));
+        const Rows rows(params.out_strides, work.batch, work.row, work.head, work.stored);
+#pragma unroll 1
+        for (int group = 0; group < WARPGROUPS; ++group) {
+            shared.q_ring(group).wait_empty(slot);
+#pragma unroll
+            for (int panel = 0; panel < OutTile::PANELS; ++panel)
+                tma_store(shared.q(group, slot.stage).box(panel), params.out_map,
+                          rows.at(panel * 64, first_token(group)));
+        }
+        tma_commit();
+    };
+    int count = 0;
+    for (;; ++count, slot.next()) {
+        store(count - Q_STAGES);
+        const Work work = shared.await_work(count);
+        if (!work.exists()) break;
+        const Rows rows(params.q_strides, work.batch, work.row, work.head, work.tokens);
+        if constexpr (Q_STAGES == 1) {
+#pragma unroll 1
+            for (int group = 0; group < WARPGROUPS; ++group)
+#pragma unroll
+                for (int panel = 0; panel < QTile::PANELS; ++panel)
+                    tma_prefetch(params.q_map, rows.at(panel * 64, first_token(group)));
+        }
+        if constexpr (STAGED) tma_wait_read<0>();
+#pragma unroll 1
+        for (int group = 0; group < WARPGROUPS; ++group) {
+            const auto ring = shared.q_ring(group);
+            ring.wait_empty(slot);
+            barrier_arrive_expecting(ring.full(slot.stage), QTile::BYTES);
+#pragma unroll
+            for (int panel = 0; panel < QTile::PANELS; ++panel)
+                tma_load(shared.q(group, slot.stage).box(panel), params.q_map, rows.at(panel * 64, first_token(group)),
+                         ring.full(slot.stage), Eviction::first);
+        }
+    }
+    if constexpr (STAGED) {
+#pragma unroll 1
+        for (int lag = Q_STAGES - 1; lag > 0; --lag) slot.next(), store(count - lag);
+        tma_wait_read<0>();
+    }
+}

@@ -1,0 +1,81 @@
+// Numbers the tiles of queries, and turns a number into the work that it stands for.
+//
+// A unit is one sequence's PACK heads. Units are taken a section at a time, so that their keys stay in L2, and within
+// a section the last queries, which see the most keys, go first.
+#pragma once
+#include "attention/mask.cuh"
+
+struct Shape {
+    int sequences, q_rows, k_rows;  // rows of one batch entry, or of the whole of a packed tensor
+    int heads, group;               // query heads, and how many share a KV head
+    int section_keys, section_tiles;
+};
+
+struct alignas(16) Work {
+    int batch, head, row;
+    int tokens;  // that hold a query; negative once no work is left
+    int stored;  // that the tile must write
+    int kv_head;
+    VisibleKeys keys;
+
+    INLINE bool exists() const { return tokens >= 0; }
+};
+
+// For a whole warp, which must ask for rising numbers.
+template <int TOKENS, int PACK> struct Schedule {
+    const Shape& shape;
+    const Sequences &queries, &keys;
+    const Band& band;
+    // Packed sequences are searched 32 at a time: from `base` on, with `before` tiles of a unit ahead of them.
+    int base = -33;
+    u32 before = 0, through = 0;  // `through` also counts this lane's sequence and those of the lanes below
+
+    INLINE Work find(u32 number) {
+        const u32 packs = shape.heads / PACK;
+        u32 units = packs * shape.sequences, tiles = ceil_div(shape.q_rows, TOKENS);
+        int sequence = 0;
+        if (queries.offsets) {
+            const u32 wanted = number / packs;
+            u32 later;
+            while (!(later = ballot(through > wanted)))
+                if (!read_on()) return {.tokens = -1};
+            const int lane = lowest_set_bit(later);
+            const u32 start = lane ? shuffle(through, lane - 1) : before;
+            sequence = base + lane, units = packs, tiles = shuffle(through, lane) - start, number -= start * packs;
+        } else if (number >= units * tiles) {
+            return {.tokens = -1};
+        }
+
+        const u32 length = queries.offsets ? tiles * TOKENS : greater(shape.k_rows, 1);
+        const u32 section = greater(lesser<u32>(shape.section_keys / length, ceil_div(shape.section_tiles, tiles)), 1u);
+        // The first section is the narrow one, so that the last has short tiles enough to even out the finish.
+        const u32 from_last = units * tiles - 1 - number, skipped = from_last / (section * tiles) * section;
+        const u32 width = lesser(section, units - skipped), place = from_last - skipped * tiles;
+        const u32 unit = units - 1 - skipped - place % width;
+        const int token = place / width * TOKENS, batch = unit / packs, head = unit % packs * PACK;
+
+        const Span q = queries.span(sequence + batch, shape.sequences, shape.q_rows);
+        const Span k = keys.span(sequence + batch, shape.sequences, shape.k_rows);
+        const int row = q.begin + token, tokens = clamp(q.last - row, 0, TOKENS);
+        const int kv_head = u32(head) / shape.group;
+        return {batch, head, row, tokens, lesser(q.end - row, TOKENS), kv_head, band.visible(q, k, token, tokens)};
+    }
+
+private:
+    INLINE bool read_on() {
+        if ((base += 32) > shape.sequences) return false;
+        const int lane = thread_index() % 32;
+        before = shuffle(through, 31), through = 0;
+        if (base + lane <= shape.sequences) {
+            const Span span = queries.span(base + lane, shape.sequences, shape.q_rows);
+            through = ceil_div(span.end - span.begin, TOKENS);
+        }
+#pragma unroll
+        for (int distance = 1; distance < 32; distance *= 2) {
+            const u32 below = shuffle_up(through, distance);
+            if (lane >= distance) through += below;
+        }
+        through += before;
+        return true;
+    }
+};

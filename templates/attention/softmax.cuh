@@ -1,0 +1,103 @@
+// Online softmax over the two rows that a thread holds of each tile of scores.
+//
+// Weights are taken relative to a reference score, which moves only when a score passes it by a factor of 256. That
+// is rare after a row's first tile, so most tiles need no shuffles, no exact maximum and no rescaled output.
+#pragma once
+#include "attention/mask.cuh"
+
+constexpr float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
+
+// A score is q.k, or a function of q.k times `inner`. Its weight is 2^(score * exponent).
+struct Scaling {
+    float inner, exponent;  // exponent > 0
+    float slack;            // 8 / exponent
+};
+
+// The hardware's tanh keeps 11 bits, too few for float32 results.
+template <bool PRECISE> INLINE float soft_cap(float x) {
+    return PRECISE ? 1 - 2 * fast_reciprocal(fast_exp2(2 * LOG2_E * x) + 1) : fast_tanh(x);
+}
+
+// What is left to do to a row: multiply its output by `factor`.
+struct RowTotal {
+    float factor, lse;
+
+    // A sink is one more logit, whose value is zero.
+    INLINE void add_sink(float sink) {
+        const float top = max_number(lse, sink);
+        if (top == MINUS_INFINITY) return;
+        const float own = fast_exp2((lse - top) * LOG2_E), total = own + fast_exp2((sink - top) * LOG2_E);
+        factor *= own * fast_reciprocal(total);
+        lse = top + fast_log2(total) * LN_2;
+    }
+};
+
+struct Softmax {
+    float reference[2], sum[2];  // the sum is of this thread's columns only
+    float offset[2];             // what the exponent subtracts
+    int alarm[2];                // a score whose bits reach this may have to move the reference
+
+    // Turns a row's FIRST tile, or a later one, from scores into weights. Returns whether the output so far must be
+    // multiplied by `factors`.
+    template <bool FIRST, int COUNT> INLINE bool weigh(float (&scores)[COUNT], Scaling scaling, float (&factors)[2]) {
+        const bool rescale = (FIRST || ballot(alarmed(scores))) && move_reference<FIRST>(scores, scaling, factors);
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            scores[i] = fast_exp2(multiply_add(scores[i], scaling.exponent, -offset[row_of(i)]));
+            sum[row_of(i)] = FIRST && column_of(i) == 0 ? scores[i] : sum[row_of(i)] + scores[i];
+        }
+        return rescale;
+    }
+
+    INLINE RowTotal total(int row, Scaling scaling) const {
+        float whole = sum[row] + shuffle_xor(sum[row], 1);
+        whole += shuffle_xor(whole, 2);
+        const float lse = multiply_add(reference[row], scaling.exponent * LN_2, fast_log2(whole) * LN_2);
+        return {whole == 0 ? 0 : fast_reciprocal(whole), lse};
+    }
+
+private:
+    // Floats compare with a positive bound as their bits do, and integers have a three-way maximum.
+    template <int COUNT> INLINE bool alarmed(const float (&scores)[COUNT]) const {
+        int top[2] = {int(bits_of(scores[0])), int(bits_of(scores[2]))};
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) top[row_of(i)] = greater(top[row_of(i)], int(bits_of(scores[i])));
+        return (top[0] >= alarm[0]) | (top[1] >= alarm[1]);
+    }
+
+    // Each row decides for itself, so its result does not depend on the rows that share its warp.
+    template <bool FIRST, int COUNT>
+    INLINE bool move_reference(float (&scores)[COUNT], Scaling scaling, float (&factors)[2]) {
+        float top[2] = {scores[0], scores[2]}, shift[2];
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i)
+            if (column_of(i)) top[row_of(i)] = max_number(top[row_of(i)], scores[i]);
+        bool moved = false;
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+            top[row] = max_number(top[row], shuffle_xor(top[row], 1));
+            top[row] = max_number(top[row], shuffle_xor(top[row], 2));
+            if constexpr (FIRST) {
+                reference[row] = top[row];
+            } else {
+                const bool moves = top[row] > reference[row] + scaling.slack;
+                factors[row] = moves ? fast_exp2((reference[row] - top[row]) * scaling.exponent) : 1;
+                if (moves) reference[row] = top[row];
+                sum[row] *= factors[row];
+                moved |= moves;
+            }
+            // A large product rounds too coarsely to cancel in the exponent. Such a row comes here for every tile and
+            // subtracts first.
+            const float product = reference[row] * scaling.exponent, limit = reference[row] + scaling.slack;
+            const bool coarse = absolute(product) > 1024;
+            offset[row] = coarse ? 0 : product;
+            shift[row] = coarse && reference[row] != MINUS_INFINITY ? reference[row] : 0;
+            alarm[row] = coarse || limit < 0 ? int(1u << 31) : int(bits_of(limit));
+        }
+        if (ballot((shift[0] != 0) | (shift[1] != 0))) {
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) scores[i] -= shift[row_of(i)];
+        }
+        return !FIRST && ballot(moved);
+    }
+};

@@ -1,5 +1,7 @@
 """GEMM and attention kernels for NVIDIA Hopper, compiled for the caller's shapes at the first call."""
 
+from jitkern.attention.api import attention
+from jitkern.attention.merge import merge_attention
 from jitkern.errors import CacheMissError, CompileError, JitkernError
 from jitkern.fp8 import Fp8
 from jitkern.gemm.dense import gemm
@@ -7,4 +9,16 @@ from jitkern.gemm.grouped import grouped_gemm
 from jitkern.quantize import quantize
 from jitkern.runtime.plan import Plan, plan
 
-__all__ = ["CacheMissError", "CompileError", "Fp8", "JitkernError", "Plan", "gemm", "grouped_gemm", "plan", "quantize"]
+__all__ = [
+    "CacheMissError",
+    "CompileError",
+    "Fp8",
+    "JitkernError",
+    "Plan",
+    "attention",
+    "gemm",
+    "grouped_gemm",
+    "merge_attention",
+    "plan",
+    "quantize",
+]

@@ -12,11 +12,16 @@ from typing import Any
 
 import torch
 
-from benchmarks import host, measure, timing
+from benchmarks import attention, host, measure, timing
 from benchmarks.case import OURS, Workload, workloads
 from benchmarks.report import Row, Table, summarise, summary_table
 
-HOST_SUITES = {"host": host.warm_calls, "first_call": host.first_calls}
+HOST_SUITES = {
+    "host": host.warm_calls,
+    "first_call": host.first_calls,
+    "attention_shapes": attention.other_shapes,
+    "attention_host": attention.host_costs,
+}
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:

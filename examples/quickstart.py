@@ -62,6 +62,12 @@ def main() -> None:
     exact = torch.cat([part.double() @ expert.double().T for part, expert in zip(x.split(rows), experts, strict=True)])
     show(f"grouped_gemm: four experts with {rows} rows", exact, jitkern.grouped_gemm, x, experts.mT, ends)
 
+    q, k, v = randn(2, 300, 8, 128), randn(2, 300, 2, 128), randn(2, 300, 2, 128)
+    q64, k64, v64 = (tensor.double().transpose(1, 2) for tensor in (q, k, v))
+    exact = torch.nn.functional.scaled_dot_product_attention(q64, k64, v64, is_causal=True, enable_gqa=True)
+    exact = exact.transpose(1, 2)
+    show("attention: causal, eight query heads on two KV heads", exact, jitkern.attention, q, k, v, causal=True)
+
 
 if __name__ == "__main__":
     main()

@@ -176,21 +176,34 @@ def test_masked(device, dtype):
         assert d[group, count:].isnan().all()
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
-def test_k_grouped(device, dtype):
-    ks, kind = [256, 0, 128], "bf16" if dtype == "bf16" else 1
-    (a, exact_a), (b, exact_b) = (operand(kind, rows, sum(ks), device=device) for rows in (48, N))
+def check_k_grouped(dtype, ks, device, offset=0, with_c=True, rows=48):
+    kind = "bf16" if dtype == "bf16" else 1
+    (a, exact_a), (b, exact_b) = (operand(kind, extent, sum(ks), device=device) for extent in (rows, N))
     if dtype == "bf16":
         product, a, b = deep_gemm.k_grouped_bf16_gemm_tn_contiguous, a.T.contiguous(), b.T.contiguous()
     else:
         product = deep_gemm.k_grouped_fp8_gemm_nt_contiguous
-        a, b = ((guarded(torch.cat([part.flatten() for part in x.split(ks, 1)])), scales) for x, scales in (a, b))
-    c, d = randn(3, 48, N, dtype=torch.float32, device=device), poisoned(3, 48, N, dtype=torch.float32, device=device)
-    product(a, b, d, ks, int32(ks, device), c)
+        flat_a, flat_b = (torch.cat([part.flatten() for part in x[0].split(ks, 1)]) for x in (a, b))
+        a, b = (guarded(flat_a, offset=offset), deep_gemm.get_mn_major_tma_aligned_tensor(a[1])), (flat_b, b[1])
+    c = randn(len(ks), rows, N, dtype=torch.float32, device=device, scale=100 * with_c)
+    d = poisoned(*c.shape, dtype=torch.float32, device=device)
+    product(a, b, d, ks, int32(ks, device), c if with_c else None)
     for group, end in enumerate(accumulate(ks)):
         columns = slice(end - ks[group], end)
         assert_product(d[group], exact_a[:, columns], exact_b[:, columns], c[group])
     assert_guards_intact(d)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+@pytest.mark.parametrize("with_c", [True, False])
+def test_k_grouped(either_device, dtype, with_c):
+    for ks in ([256, 0, 128], [128, 256, 0], [0, 128], [0]):
+        check_k_grouped(dtype, ks, either_device, with_c=with_c)
+
+
+def test_k_grouped_fp8_misaligned_and_in_several_launches(device):
+    check_k_grouped("fp8", [128, 256], device, offset=1)
+    check_k_grouped("fp8", [128 * (group % 3) for group in range(70)], device, rows=1)
 
 
 @pytest.mark.parametrize("use_ue8m0", [False, True])

@@ -39,7 +39,7 @@ INLINE Span span_ending_in(const Params& params, int section, bool publishes) {
 
     const int group = group_of(first);
     const bool ends_run = starts_run(section + 1);
-    bool found = publishes && starts_run(section - lane);
+    bool found = starts_run(publishes ? section - lane : section);
     int end = first;
 #pragma unroll
     for (int i = 0; i < SECTION; i += 32)

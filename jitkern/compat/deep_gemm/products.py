@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from jitkern import gemm, grouped_gemm
-from jitkern.compat.deep_gemm.spans import ALIGNMENT, find_spans
+from jitkern.compat.deep_gemm.flat_groups import flat_gemm
+from jitkern.compat.deep_gemm.spans import find_spans
 from jitkern.errors import JitkernError
-from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Block, Fp8
+from jitkern.fp8 import SCALE_BLOCK, Block, Fp8
+from jitkern.gemm.operands import OUT_TYPES
 from jitkern.runtime.arguments import check_tensor
 
 Pair = Sequence[torch.Tensor]  # values and scales
 Recipe = Sequence[int] | None
 
-_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _DEFAULT_BLOCKS = ((1, SCALE_BLOCK), (SCALE_BLOCK, SCALE_BLOCK))
 
 # Arguments of other DeepGEMM builds, and the one value of each that asks for nothing.
@@ -156,10 +157,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     if _blocks(recipe, None, None) != ((1, SCALE_BLOCK),) * 2:
         raise JitkernError(f"recipe must be (1, 1, 128) for groups along K, got {recipe}")
     _check_k_groups(d, ks_cpu, grouped_layout, use_psum_layout)
-    if any(k % ALIGNMENT for k in ks_cpu):
-        raise JitkernError(f"ks_cpu must hold multiples of {ALIGNMENT}, got {list(ks_cpu)}")
-    left, right = _flat_groups("a", a, d.shape[1], ks_cpu, False), _flat_groups("b", b, d.shape[2], ks_cpu, True)
-    grouped_gemm(left, right, out=d, accumulate=_start_from(c, d))
+    flat_gemm(Fp8(*_unpack("a", a)), Fp8(*_unpack("b", b)), d, tuple(ks_cpu), _start_from(c, d))
 
 
 def k_grouped_bf16_gemm_tn_contiguous(
@@ -200,10 +198,10 @@ def _matrix(name: str, tensor: torch.Tensor, transpose: bool) -> torch.Tensor:
     return tensor.mT if transpose else tensor
 
 
-def _unpack(name: str, pair: Pair) -> Pair:
+def _unpack(name: str, pair: Pair) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise JitkernError(f"{name} must be a pair of FP8 values and float32 scales, got {type(pair).__name__}")
-    return pair
+    return pair[0], pair[1]
 
 
 def _fp8_operands(
@@ -234,7 +232,7 @@ def _blocks(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[Block, 
 def _start_from(c: torch.Tensor | None, d: torch.Tensor) -> bool:
     """Put c into d, and say whether there is one to add to."""
     if c is not None and c is not d:
-        check_tensor("d", d, (*_SIXTEEN_BITS, torch.float32))
+        check_tensor("d", d, OUT_TYPES)
         check_tensor("c", c, (d.dtype,), d.device, d.shape)
         if c.data_ptr() != d.data_ptr() or c.stride() != d.stride():
             d.copy_(c)
@@ -244,30 +242,11 @@ def _start_from(c: torch.Tensor | None, d: torch.Tensor) -> bool:
 def _check_k_groups(d: torch.Tensor, ks: Sequence[int], grouped_layout: torch.Tensor, use_psum_layout: bool) -> None:
     if use_psum_layout:
         raise JitkernError("use_psum_layout is not supported for groups along K, as in DeepGEMM on Hopper")
-    if check_tensor("d", d, (*_SIXTEEN_BITS, torch.float32)).dim() != 3:
+    if check_tensor("d", d, OUT_TYPES).dim() != 3:
         raise JitkernError(f"d must have shape [groups, M, N], got {list(d.shape)}")
     if not isinstance(ks, tuple | list) or len(ks) != len(d) or min(ks, default=0) < 0:
         raise JitkernError(f"ks_cpu must list a size of 0 or more for each of the {len(d)} groups of d, got {ks!r}")
     check_tensor("grouped_layout", grouped_layout, (torch.int32,), d.device, d.shape[:1])
-
-
-def _flat_groups(name: str, pair: Pair, rows: int, ks: Sequence[int], transpose: bool) -> list[Fp8]:
-    """A view of each group's [rows, k] matrix."""
-    values, scales = _unpack(name, pair)
-    if check_tensor(f"{name}[0]", values, FP8_TYPES).numel() != rows * sum(ks) or not values.is_contiguous():
-        raise JitkernError(
-            f"{name}[0] must be contiguous and hold {rows} x {sum(ks)} values, "
-            f"got shape {list(values.shape)}, strides {values.stride()}"
-        )
-    check_tensor(f"{name}[1]", scales, (torch.float32,), shape=(rows, sum(ks) // SCALE_BLOCK))
-    widths, start, groups = [k // SCALE_BLOCK for k in ks], values.storage_offset(), []
-    for k, part in zip(ks, scales.mT.split(widths) if transpose else scales.split(widths, 1), strict=True):
-        if transpose:
-            groups.append(Fp8(values.as_strided((k, rows), (1, k), start), part, (SCALE_BLOCK, 1)))
-        else:
-            groups.append(Fp8(values.as_strided((rows, k), (k, 1), start), part, (1, SCALE_BLOCK)))
-        start += rows * k
-    return groups
 
 
 fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = map(_fp8_dense, ("nt", "nn", "tn", "tt"))

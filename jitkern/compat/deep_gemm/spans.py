@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from jitkern.errors import JitkernError
+from jitkern.gemm.operands import OUT_TYPES
 from jitkern.runtime.arguments import check_tensor, check_writable, is_aligned
 from jitkern.runtime.checks import check_offsets, check_range
 from jitkern.runtime.device import resolve
@@ -22,7 +23,6 @@ ALIGNMENT = 128
 
 _THREADS = 128
 _SLICE_BYTES = 2048  # of each padding row, for one thread block to clear
-_OUTPUT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _prepared: Memo[Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = Memo()
 
@@ -53,7 +53,7 @@ def spans_kernel(psum: bool, vectors: bool) -> Kernel:
 def _prepare(
     layout: torch.Tensor, d: torch.Tensor, groups: int, psum: bool, zero_padding: bool
 ) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    if check_tensor("d", d, _OUTPUT_TYPES).dim() != 2 or (d.stride(1) != 1 and d.shape[1] > 1):
+    if check_tensor("d", d, OUT_TYPES).dim() != 2 or (d.stride(1) != 1 and d.shape[1] > 1):
         raise JitkernError(f"d must be a row-major matrix, got shape {list(d.shape)}, strides {d.stride()}")
     check_writable("d", d)
     rows, where = check_limit("the number of rows of d", len(d), INT32_MAX - ALIGNMENT), d.device

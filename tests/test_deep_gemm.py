@@ -147,6 +147,14 @@ def test_only_padding_is_cleared(either_device, columns, pitch, dtype):
     assert_guards_intact(d)
 
 
+@pytest.mark.parametrize("psum", [False, True])
+def test_padding_of_many_groups_is_cleared(device, psum):
+    ids, segments = contiguous_layout(range(600), [group % 131 for group in range(600)])
+    d = poisoned(len(ids), 8, device=device)
+    find_spans(int32([end for _, end, _ in segments] if psum else ids, device), d, 600, psum, zero_padding=True)
+    assert torch.equal((d == 0).all(1).cpu(), int32(ids) < 0)
+
+
 @pytest.mark.parametrize(
     ("layout", "psum", "message"),
     [

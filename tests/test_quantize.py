@@ -104,12 +104,20 @@ def test_types(device, block, x_dtype, dtype, power_of_two):
 
 
 @pytest.mark.parametrize("block", [(1, None), (None, 1), (None, None)], ids=str)
-@pytest.mark.parametrize("shape", [(3, 2048), (5, 4100), (2, 66000), (9000, 8), (3, 300, 520)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 2080), (2, 20000), (5, 4100), (2, 66000), (9000, 8), (3, 300, 520)], ids=str)
 def test_scales_that_span_many_tiles(device, use_sms, block, shape):
     use_sms(2 if len(shape) == 3 else 132)
     x = varied(*shape, device=device)
     x[..., -1, -1] = 1e4
     check(x, block)
+
+
+@pytest.mark.parametrize(("strides", "offset"), [((2096, 1), 0), ((2081, 1), 1), ((4160, 2), 0)], ids=str)
+def test_layouts_of_long_rows(device, strides, offset):
+    x = guarded(varied(6, 2080, device=device), strides=strides, offset=offset).view(2, 3, -1)
+    check(x, (1, None))
+    check(x[:, :2], (1, None))
+    check(x.mT, (None, 1))
 
 
 @every_block

@@ -20,7 +20,8 @@ from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
 X, VALUES, SCALES, WORKSPACE, OFFSETS, PADDED_OFFSETS = range(6)
 
 PIECE = 8  # elements that a thread loads or stores at once
-LONGEST_CACHED_ROW = 65536
+MOST_THREADS = 1024
+ROW_FOLDS = 4
 MEASURING_BLOCKS_PER_SM = 4
 MOST_PARTS_PER_ROW = 64
 PAD_GROUPS_THREADS = 128
@@ -30,7 +31,6 @@ class Pass(Enum):
     """How a thread block learns its scales. templates/quantize/cast.cu explains each."""
 
     tile = auto()
-    row = auto()
     measure = auto()
     measured = auto()
 
@@ -52,11 +52,10 @@ class Tile(NamedTuple):
         return self.k_threads * PIECE
 
 
-ROWS_TILE = Tile(4, 8, SCALE_BLOCK // PIECE)
+# The fastest of those timed on an H100, from 16 to 32,768 rows.
+ROWS_TILE = Tile(2, 16, SCALE_BLOCK // PIECE)
 SQUARE_TILE = Tile(8, 16, SCALE_BLOCK // PIECE)
 TRANSPOSED_TILE = Tile(PIECE, 8, SCALE_BLOCK // PIECE, transposed=True)
-SHORT_ROW_TILE = Tile(2, 4, 32)
-LONG_ROW_TILE = Tile(2, 1, 256)
 TENSOR_TILE = Tile(4, 8, 32)
 
 
@@ -91,15 +90,18 @@ def plan_problem(problem: Problem, sms: int) -> Plan:
         return Plan("quantize", problem)
     batches, matrices, transposed = _as_matrices(problem)
     square, whole = problem.block[0] == problem.block[1], None in problem.block
-    one_block_per_row = whole and not square and not transposed and matrices.k <= LONGEST_CACHED_ROW
-    if square:
-        tile = TENSOR_TILE if whole else SQUARE_TILE
-    elif transposed:
+    if transposed:
         tile = TRANSPOSED_TILE
-    elif whole:
-        tile = SHORT_ROW_TILE if matrices.k < LONG_ROW_TILE.k else LONG_ROW_TILE
-    else:
+    elif square:
+        tile = TENSOR_TILE if whole else SQUARE_TILE
+    elif not whole:
         tile = ROWS_TILE
+    elif batches == 1 and _folds(matrices.k):
+        batches, matrices, square = matrices.rows, _fold_rows(matrices), True
+        tile = Tile(ROW_FOLDS, 1, _threads_to_span(matrices.k))
+    else:
+        threads = _threads_to_span(matrices.k)
+        tile = Tile(2, 1 if threads > 32 else 4, threads) if threads <= MOST_THREADS else ROWS_TILE
     grid = Grid(ceil_div(matrices.rows, tile.rows), ceil_div(matrices.k, tile.k))
 
     def cast(pass_: Pass, grid: Grid) -> Launch:
@@ -109,9 +111,8 @@ def plan_problem(problem: Problem, sms: int) -> Plan:
         return Launch(kernel, blocks, (X, VALUES, SCALES, WORKSPACE), (), (matrices, grid))
 
     workspace = NO_WORKSPACE
-    if one_block_per_row:
-        launches = [cast(Pass.row, grid._replace(k_blocks=1))]
-    elif whole:
+    # A matrix or a column grows with the token count, so its kernels must not depend on whether it fits one tile.
+    if whole and (tile in (TENSOR_TILE, TRANSPOSED_TILE) or grid.k_blocks > 1):
         measuring = _measuring_grid(grid, square, ceil_div(MEASURING_BLOCKS_PER_SM * sms, batches))
         workspace = Workspace({"maxima": 4 * batches * measuring.parts * (1 if square else matrices.rows)})
         launches = [cast(Pass.measure, measuring), cast(Pass.measured, grid._replace(parts=measuring.parts))]
@@ -142,6 +143,20 @@ def _as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:
     scales_row, scales_k = scales.strides[-2:]
     strides = (x_batch, x_row, x_k, values_batch, values.strides[-2], scales_batch, scales_row, scales_k)
     return batches, Matrices(*strides, rows, k, aligned and (transposed or x_k == 1)), transposed
+
+
+def _threads_to_span(k: int) -> int:
+    return max(1 << (ceil_div(k, PIECE) - 1).bit_length(), 16)
+
+
+def _folds(k: int) -> bool:
+    return k % (ROW_FOLDS * PIECE) == 0 and 32 <= _threads_to_span(k // ROW_FOLDS) <= MOST_THREADS
+
+
+def _fold_rows(m: Matrices) -> Matrices:
+    """Each row as a matrix of its own with one scale, so that a thread block holds it with few threads."""
+    k = m.k // ROW_FOLDS
+    return Matrices(m.x_row, k * m.x_k, m.x_k, m.values_row, k, m.scales_row, 0, 0, ROW_FOLDS, k, m.vectors)
 
 
 def _measuring_grid(tiles: Grid, square: bool, blocks: int) -> Grid:

@@ -2,11 +2,10 @@
 //
 // Memory is the only limit: at 3 TB/s an SM has time for about 25 instructions per element, and this takes about 10.
 // So the kernel is many small blocks that each issue all their loads at once. A thread holds THREAD_ROWS x PIECE
-// elements. Where x is contiguous along the rows instead, that square is loaded by columns, which is the whole transpose.
+// elements. Where x is contiguous along the rows instead, that square is loaded by columns: the whole transpose.
 //
 // PASS says how a block learns the largest magnitude behind each scale:
 //   tile      the tile holds whole scale blocks
-//   row       the block walks its rows twice, the second time from the cache
 //   measure   the block walks its share of the tiles and only writes their maxima, for...
 //   measured  ...a second launch, which joins those parts
 #include "quantize/range.cuh"
@@ -204,14 +203,10 @@ KERNEL(Params, params) {
 #pragma unroll
         for (int i = 0; i < SCALES; ++i) {
             const float scale = scale_for(maxima[i]);
-            if (writes && has_scale(i)) store_global(scales + (ROWS_SHARE ? row_block : own.row + i) * m.scales_row, scale);
+            if (writes && has_scale(i))
+                store_global(scales + (ROWS_SHARE ? row_block : own.row + i) * m.scales_row, scale);
             inverse[i] = 1.0f / scale;
         }
-        if constexpr (PASS == Pass::row) {
-            for (int k = own.k; k < m.k; k += TILE_K)
-                store(load(params, {batch, own.row, k}, m.k), inverse, params, {batch, own.row, k});
-        } else {
-            store(elements, inverse, params, own);
-        }
+        store(elements, inverse, params, own);
     }
 }

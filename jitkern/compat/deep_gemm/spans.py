@@ -22,7 +22,7 @@ from jitkern.runtime.settings import settings, warm_key
 ALIGNMENT = 128
 
 _THREADS = 128
-_SLICE_BYTES = 2048  # of each padding row, for one thread block to clear
+_CLEARING_WARPS = 2048  # enough to fill the GPU's bandwidth
 
 _prepared: Memo[Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = Memo()
 
@@ -31,7 +31,8 @@ class _Sizes(NamedTuple):
     row_stride: Int64
     row_units: Int32
     rows: Int32
-    slices: Int32
+    span_count: Int32
+    warps: Int32
 
 
 def find_spans(layout: torch.Tensor, d: torch.Tensor, groups: int, psum: bool, zero_padding: bool) -> torch.Tensor:
@@ -46,7 +47,7 @@ def find_spans(layout: torch.Tensor, d: torch.Tensor, groups: int, psum: bool, z
 
 @cache
 def spans_kernel(psum: bool, vectors: bool) -> Kernel:
-    constants = {"PSUM": psum, "VECTORS": vectors, "SECTION": ALIGNMENT, "SLICE_BYTES": _SLICE_BYTES}
+    constants = {"PSUM": psum, "VECTORS": vectors, "SECTION": ALIGNMENT}
     return Kernel("deep_gemm_spans", "quantize/spans.cu", constants, Parameters(0, 3, (_Sizes,)), _THREADS)
 
 
@@ -56,7 +57,7 @@ def _prepare(
     if check_tensor("d", d, OUT_TYPES).dim() != 2 or (d.stride(1) != 1 and d.shape[1] > 1):
         raise JitkernError(f"d must be a row-major matrix, got shape {list(d.shape)}, strides {d.stride()}")
     check_writable("d", d)
-    rows, where = check_limit("the number of rows of d", len(d), INT32_MAX - ALIGNMENT), d.device
+    rows, where = check_limit("the number of rows of d", len(d), INT32_MAX - 2 * ALIGNMENT), d.device
     if not check_tensor("grouped_layout", layout, (torch.int32,), where, (groups if psum else rows,)).is_contiguous():
         raise JitkernError(f"grouped_layout must be contiguous, got strides {layout.stride()}")
     count = groups if psum else ceil_div(rows, ALIGNMENT)
@@ -80,8 +81,10 @@ def _launch(d: torch.Tensor, count: int, psum: bool, zero_padding: bool) -> Laun
     row_bytes, stride_bytes = d.shape[1] * d.itemsize, d.stride(0) * d.itemsize
     vectors = is_aligned(d) and row_bytes % 16 == stride_bytes % 16 == 0
     unit, cleared = 16 if vectors else 2, row_bytes if zero_padding else 0
-    sizes = _Sizes(stride_bytes // unit, cleared // unit, len(d), max(ceil_div(cleared, _SLICE_BYTES), 1))
-    return Launch(spans_kernel(psum, vectors), count * sizes.slices, (0, 1, 2), (), (sizes,))
+    candidates = count * ALIGNMENT  # for padding; a lane looks at one
+    warps = max(candidates // 32, min(candidates, _CLEARING_WARPS)) | 1 if zero_padding else count
+    sizes = _Sizes(stride_bytes // unit, cleared // unit, len(d), count, warps)
+    return Launch(spans_kernel(psum, vectors), ceil_div(warps, _THREADS // 32), (0, 1, 2), (), (sizes,))
 
 
 def _with_torch(layout: torch.Tensor, d: torch.Tensor, psum: bool, zero_padding: bool) -> torch.Tensor:

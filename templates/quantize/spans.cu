@@ -17,7 +17,7 @@ struct Params {
     Unit* d;
     i64 row_stride;
     int row_units;  // 0 leaves the padding alone
-    int rows, span_count, warps;
+    int rows, span_count;
 };
 
 INLINE int section_end(int row, int rows) { return lesser(ceil_div(row, SECTION) * SECTION, rows); }
@@ -65,13 +65,12 @@ INLINE int padding_row(const Params& params, i64 candidate) {
 }
 
 KERNEL(Params, params) {
-    const int lane = thread_index() % 32, warp = block_index() * (THREADS / 32) + thread_index() / 32;
+    // Neighbouring spans and rows go to different blocks.
+    const int lane = thread_index() % 32, warp = thread_index() / 32 * block_count() + block_index();
     let_next_kernel_start();
     wait_for_previous_kernel();
-    if (warp >= params.warps) return;
 
-    // Neighbouring rows go to different warps. Their number is odd, so that none gets only the ends of sections.
-    const int row = padding_row(params, warp + i64(lane) * params.warps);
+    const int row = padding_row(params, warp + i64(lane) * block_count() * (THREADS / 32));
     if (warp < params.span_count) {
         const Span span = PSUM ? span_of_group(params, warp) : span_ending_in(params, warp, lane);
         if (lane == 0) store_global(params.spans + warp, span);

@@ -21,8 +21,8 @@ from jitkern.runtime.settings import settings, warm_key
 # Every group starts on a multiple of this many rows: a "section".
 ALIGNMENT = 128
 
-_THREADS = 128
-_CLEARING_WARPS = 2048  # enough to fill the GPU's bandwidth
+# An overlapped launch can pack small blocks onto a few SMs, which then clear the padding alone.
+_THREADS = 1024
 
 _prepared: Memo[Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = Memo()
 
@@ -32,7 +32,6 @@ class _Sizes(NamedTuple):
     row_units: Int32
     rows: Int32
     span_count: Int32
-    warps: Int32
 
 
 def find_spans(layout: torch.Tensor, d: torch.Tensor, groups: int, psum: bool, zero_padding: bool) -> torch.Tensor:
@@ -61,8 +60,8 @@ def _prepare(
     if not check_tensor("grouped_layout", layout, (torch.int32,), where, (groups if psum else rows,)).is_contiguous():
         raise JitkernError(f"grouped_layout must be contiguous, got strides {layout.stride()}")
     count = groups if psum else ceil_div(rows, ALIGNMENT)
-    device, _ = resolve("grouped_gemm", where)
-    launch = bind(_launch(d, count, psum, zero_padding), device) if device and count else None
+    device, target = resolve("grouped_gemm", where)
+    launch = bind(_launch(d, count, psum, zero_padding, target.sms), device) if device and count else None
     check = settings().check
 
     def run(layout: torch.Tensor, d: torch.Tensor) -> torch.Tensor:
@@ -77,14 +76,15 @@ def _prepare(
     return run
 
 
-def _launch(d: torch.Tensor, count: int, psum: bool, zero_padding: bool) -> Launch:
+def _launch(d: torch.Tensor, count: int, psum: bool, zero_padding: bool, sms: int) -> Launch:
     row_bytes, stride_bytes = d.shape[1] * d.itemsize, d.stride(0) * d.itemsize
     vectors = is_aligned(d) and row_bytes % 16 == stride_bytes % 16 == 0
     unit, cleared = 16 if vectors else 2, row_bytes if zero_padding else 0
-    candidates = count * ALIGNMENT  # for padding; a lane looks at one
-    warps = max(candidates // 32, min(candidates, _CLEARING_WARPS)) | 1 if zero_padding else count
-    sizes = _Sizes(stride_bytes // unit, cleared // unit, len(d), count, warps)
-    return Launch(spans_kernel(psum, vectors), ceil_div(warps, _THREADS // 32), (0, 1, 2), (), (sizes,))
+    sizes = _Sizes(stride_bytes // unit, cleared // unit, len(d), count)
+    # A warp takes a span, and a thread takes a row that may be padding.
+    items, per_block = (count * ALIGNMENT, _THREADS) if zero_padding else (count, _THREADS // 32)
+    blocks = max(min(items, sms - 1), ceil_div(items, per_block)) | 1  # odd, or some would get only sections' ends
+    return Launch(spans_kernel(psum, vectors), blocks, (0, 1, 2), (), (sizes,))
 
 
 def _with_torch(layout: torch.Tensor, d: torch.Tensor, psum: bool, zero_padding: bool) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """From a forward problem to its launches."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,18 +16,20 @@ from jitkern.runtime.kernel import Constant, Kernel
 from jitkern.runtime.launch import Launch
 from jitkern.runtime.parameters import Int32, Parameters
 from jitkern.runtime.plan import Plan
+from jitkern.runtime.settings import logger
+from jitkern.runtime.tensor_map import TensorMap
 from jitkern.runtime.wgmma import Wgmma
 from jitkern.runtime.workspace import Workspace
 
 # A call's addresses, in the order that its launches take them. NULL is for the starts that queries never have.
-Q, K, V, OUT, LSE, SINKS, COUNTER, CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, K_LENGTHS, K_STARTS, NULL = range(13)
+Q, K, V, OUT, LSE, COUNTER, NULL, SINKS, CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, K_LENGTHS, K_STARTS = range(13)
 
 _MAP_SLOTS = (Q, K, V, OUT)
 _POINTER_SLOTS = (OUT, LSE, SINKS, COUNTER, CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
 
-# A section's keys and values should fit this much of L2, and it need not pass this many tiles for each SM.
-_SECTION_BYTES = 32 << 20
-_SECTION_WAVES = 3
+# The units that are taken side by side at the finish should fit this much of L2, with this many tiles for each SM.
+_FINAL_BYTES = 32 << 20
+_FINAL_WAVES = 3
 
 # Drawing tiles from a counter costs a launch to clear it, which pays only past this many tiles for each SM.
 _COUNTED_WAVES = 4
@@ -44,8 +46,8 @@ class Shape(NamedTuple):
     k_rows: Int32
     heads: Int32
     group: Int32
-    section_keys: Int32
-    section_tiles: Int32
+    final_keys: Int32
+    final_tiles: Int32
 
 
 _PARAMETERS = Parameters(len(_MAP_SLOTS), len(_POINTER_SLOTS), (*[Strides] * 4, Band, Shape, Scaling))
@@ -58,8 +60,7 @@ def stored_columns(dtype: torch.dtype, dim: int) -> int:
 
 @cache
 def forward_kernel(variant: Variant, config: Config) -> Kernel:
-    element = torch.bfloat16 if variant.dtype == torch.float32 else variant.dtype
-    v_dim = round_up(variant.v_dim, 8)
+    element, v_dim = _element(variant), round_up(variant.v_dim, 8)
     producer_registers, consumer_registers = REGISTERS[config.warpgroups]
     constants: dict[str, Constant] = {
         "Element": element,
@@ -74,13 +75,10 @@ def forward_kernel(variant: Variant, config: Config) -> Kernel:
         "PACK": config.pack,
         "STAGES": config.stages,
         "Q_STAGES": config.q_stages,
-        "Q_IN_REGISTERS": config.q_in_registers,
-        "STAGED": config.staged,
-        "TURNS": config.turns,
-        "OVERLAP": config.overlap,
         "PRODUCER_REGISTERS": producer_registers,
         "CONSUMER_REGISTERS": consumer_registers,
     }
+    logger.info("attention: %s for %s", config, variant)
     return Kernel(
         "attention_forward",
         "attention/forward.cu",
@@ -97,20 +95,9 @@ def plan_forward(problem: Problem, strides: tuple[Strides, ...], target: Target)
     """`strides` are those of q, k, v and out as the kernel meets them."""
     if not (problem.tokens and problem.heads):
         return Plan("attention", problem)
-    variant, config = problem.variant, choose(problem, target)
-    kernel = forward_kernel(variant, config)
-    element = torch.bfloat16 if variant.dtype == torch.float32 else variant.dtype
-    qk_columns, v_columns = stored_columns(variant.dtype, variant.dim), stored_columns(variant.dtype, variant.v_dim)
-    query_box, key_box = (64 // config.pack, config.pack), (config.block_n // config.cluster, 1)
-    maps = tuple(
-        rows_map(element, columns, stride.row, stride.head, *box)
-        for stride, columns, box in zip(
-            strides,
-            (qk_columns, qk_columns, v_columns, v_columns),
-            (query_box, key_box, key_box, query_box),
-            strict=True,
-        )
-    )
+    config = choose(problem, target)
+    q, k, v, out = strides
+    kernel, maps, key_bytes = _length_free(problem.variant, config, q[1:], k[1:], v[1:], out[1:])
 
     # Each packed sequence may end in a partial tile, and so may the rows before the first and after the last.
     tiles = ceil_div(problem.q_rows, config.tokens)
@@ -120,19 +107,29 @@ def plan_forward(problem: Problem, strides: tuple[Strides, ...], target: Target)
     uneven = problem.packed or problem.band.has_upper
     counted = uneven and config.cluster == 1 and tiles > _COUNTED_WAVES * clusters
 
-    section_keys = _SECTION_BYTES // (2 * (qk_columns + v_columns)) * (problem.group // config.pack)
-    section_tiles = 1 if not problem.band.has_upper else _SECTION_WAVES * clusters if counted else tiles
+    final_keys = min(_FINAL_BYTES // key_bytes * (problem.group // config.pack), INT32_MAX)
+    final_tiles = 1 if not problem.band.has_upper else _FINAL_WAVES * clusters if counted else tiles
     shape = Shape(
-        problem.sequences,
-        problem.q_rows,
-        problem.k_rows,
-        problem.heads,
-        problem.group,
-        min(section_keys, INT32_MAX),
-        section_tiles,
+        problem.sequences, problem.q_rows, problem.k_rows, problem.heads, problem.group, final_keys, final_tiles
     )
     records = (*strides, problem.band, shape, problem.scaling)
     launch = Launch(kernel, clusters * config.cluster, _MAP_SLOTS + _POINTER_SLOTS, maps, records)
     if counted:
         return Plan("attention", problem, config, (_RESET, launch), _COUNTER)
     return Plan("attention", problem, config, (launch,))
+
+
+@lru_cache(maxsize=4096)
+def _length_free(
+    variant: Variant, config: Config, *strides: tuple[int, ...]
+) -> tuple[Kernel, tuple[TensorMap, ...], int]:
+    """From the row and head strides of q, k, v and out: the kernel, its maps, and the bytes of a key and its value."""
+    qk, v = stored_columns(variant.dtype, variant.dim), stored_columns(variant.dtype, variant.v_dim)
+    queries, keys = (64 // config.pack, config.pack), (config.block_n // config.cluster, 1)
+    shapes = (qk, *queries), (qk, *keys), (v, *keys), (v, *queries)
+    maps = tuple(rows_map(_element(variant), *shape, *pair) for shape, pair in zip(shapes, strides, strict=True))
+    return forward_kernel(variant, config), maps, 2 * (qk + v)
+
+
+def _element(variant: Variant) -> torch.dtype:
+    return torch.bfloat16 if variant.dtype == torch.float32 else variant.dtype

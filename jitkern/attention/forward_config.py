@@ -1,36 +1,47 @@
-"""The forward kernel's configs: which are legal for a problem, and which to take."""
+"""The forward kernel's configs: which are legal for a variant, and which to take for a problem."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
-
-import torch
+from math import gcd
+from typing import NamedTuple
 
 from jitkern.attention.problem import Problem, Variant
 from jitkern.attention.rows import PANEL_COLUMNS
 from jitkern.runtime.device import Target
-from jitkern.runtime.integers import round_up
+from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES
+from jitkern.runtime.selection import Selection
 
 # The ring of work and the barriers.
 _CONTROL_BYTES = 1280
 
 # Registers of a producer and of a consumer thread, by the number of consumer warpgroups.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+_SPARE_REGISTERS = 32
+
+# By the widest head dim that they serve, the (warpgroups, block_n) that won for long, short and few sequences. Only the
+# legal configs nearest to these are chosen, which keeps a model's kernels few.
+_TILES = {
+    64: ((3, 128), (4, 64), (1, 128)),
+    96: ((3, 112), (2, 64), (1, 64)),
+    128: ((2, 128), (2, 64), (1, 64)),
+    192: ((2, 96), (2, 64), (1, 64)),
+    256: ((2, 64), (1, 64)),
+}
+
+# Nanoseconds between one tile and the next, by the stages of queries. With two, a load waits for the store before it.
+_TILE_OVERHEAD = {1: 600, 2: 700, 3: 200}
 
 
 @dataclass(frozen=True)
 class Config:
     warpgroups: int
     block_n: int
+    stages: int
+    q_stages: int
     pack: int
-    stages: int = 2
-    q_stages: int = 1
-    q_in_registers: bool = False
-    staged: bool = False
-    turns: bool = True
-    cluster: int = 1
-    overlap: bool = True
+    cluster: int
 
     @property
     def tokens(self) -> int:
@@ -38,28 +49,95 @@ class Config:
 
     def shared_bytes(self, variant: Variant) -> int:
         qk, v = (round_up(dim, PANEL_COLUMNS) * variant.dtype.itemsize for dim in (variant.dim, variant.v_dim))
-        queries = 64 * self.warpgroups * self.q_stages * (max(qk, v) if self.staged else qk)
+        queries = 64 * self.warpgroups * self.q_stages * (max(qk, v) if self.q_stages > 1 else qk)
         return queries + self.stages * self.block_n * (qk + v) + _CONTROL_BYTES
+
+
+class Load(NamedTuple):
+    """A problem's size as the cost model sees it. The lengths are a typical sequence's."""
+
+    heads: int  # over all sequences
+    queries: int
+    keys: int
+    causal: bool = False
+    window: int | None = None
+    ragged: bool = False
+
+
+class _Candidate(NamedTuple):
+    config: Config
+    tokens: int
+    step: float  # nanoseconds
 
 
 @lru_cache(maxsize=256)
 def legal_configs(variant: Variant, group: int) -> list[Config]:
-    """The one enumerator, behind the choice, JITKERN_KERNEL and the tests. Better configs come first."""
+    """The one enumerator, behind the cost model, JITKERN_KERNEL and the tests."""
+    size, configs = variant.dtype.itemsize, []
     packs = [pack for pack in (64, 32, 16, 8, 4, 2, 1) if group % pack == 0]
-    narrow = variant.dtype != torch.float32
-    configs = []
-    for warpgroups, block_n in product((2, 3, 1), (128, 112, 96, 80, 64, 32)):
-        live = variant.v_dim // 2 + block_n // 2 + block_n // 8 * variant.dtype.itemsize
-        spare = REGISTERS[warpgroups][1] - 32 - live
-        q_in_registers = narrow and variant.dim // 4 <= spare
-        shapes = [
-            Config(warpgroups, block_n, 1, 2, q_stages, q_in_registers, q_stages > 1, warpgroups > 1)
-            for q_stages in ((3, 2, 1) if narrow else (1,))
-        ]
-        fitting = [config for config in shapes if spare >= 0 and config.shared_bytes(variant) <= MAX_SHARED_BYTES]
-        configs += [replace(config, pack=pack) for config in fitting[:1] for pack in packs]
+    for warpgroups, block_n, q_stages in product(REGISTERS, range(32, 129, 16), (3, 2, 1) if size == 2 else (1,)):
+        live = round_up(variant.v_dim, 8) // 2 + block_n // 2 + block_n * size // 8  # output, scores and weights
+        rings = (Config(warpgroups, block_n, stages, q_stages, 1, 1) for stages in (4, 3, 2))
+        config = next((ring for ring in rings if ring.shared_bytes(variant) <= MAX_SHARED_BYTES), None)
+        if config and live + _SPARE_REGISTERS <= REGISTERS[warpgroups][1]:
+            configs += [
+                Config(warpgroups, block_n, config.stages, q_stages, pack, cluster)
+                for pack, cluster in product(packs, (1, 2))
+            ]
     return configs
 
 
 def choose(problem: Problem, target: Target) -> Config:
-    return target.selection.narrow(legal_configs(problem.variant, problem.group))[0]
+    variant, band, sms = problem.variant, problem.band, target.sms
+    # TMA reads rows that straddle 32-byte sectors at half speed, so there two blocks share the loads. A cluster's
+    # tiles are dealt out in a fixed order, which is even only if they all cost the same.
+    paired = variant.dim % 16 == 8 and not (problem.packed or band.has_upper) and problem.q_rows >= 512
+    candidates = _shortlist(variant, problem.group, paired, sms > 1, target.selection)
+    queries, keys = problem.q_rows, problem.k_rows
+    if problem.packed:  # the longer sequences hold most of the work
+        count = ceil_div(problem.sequences + 1, 2)
+        heads, queries, keys = problem.heads * count, ceil_div(queries, count), ceil_div(keys, count)
+    else:
+        heads = problem.heads * problem.sequences
+    window = max(band.upper - band.lower, 0) if variant.windowed else None
+    load = Load(heads, queries, keys, band.has_upper, window, problem.packed)
+    return min(candidates, key=lambda candidate: _nanoseconds(candidate, load, sms)).config
+
+
+@lru_cache(maxsize=1024)
+def _shortlist(variant: Variant, group: int, paired: bool, can_pair: bool, selection: Selection) -> list[_Candidate]:
+    configs = selection.narrow([config for config in legal_configs(variant, group) if config.cluster == 1 or can_pair])
+
+    def nearest(warpgroups: int, block_n: int) -> Config:
+        def distance(config: Config) -> tuple[int, ...]:
+            tile = abs(config.warpgroups - warpgroups), abs(config.block_n - block_n)
+            return *tile, -config.q_stages, -config.pack, (config.cluster > 1) != paired
+
+        return min(configs, key=distance)
+
+    tiles = next(tiles for dim, tiles in _TILES.items() if dim >= max(variant.dim, variant.v_dim))
+    chosen = dict.fromkeys(nearest(*tile) for tile in tiles)
+    return [_Candidate(config, config.tokens, _step_nanoseconds(variant, config)) for config in chosen]
+
+
+def _step_nanoseconds(variant: Variant, config: Config) -> float:
+    """Fitted on an H100: what the busier unit needs for all warpgroups, or else one warpgroup's latency."""
+    columns = (variant.dim + variant.v_dim) * (variant.dtype.itemsize - 1)
+    each = 20 + config.block_n * max(0.0203 * columns, 2.4 + 0.006 * columns)
+    alone = 200 + config.block_n * max(0.0203 * columns, 3 + 0.008 * columns)
+    return max(config.warpgroups * each, alone + 0.6 * (config.warpgroups - 1) * each)
+
+
+def _nanoseconds(candidate: _Candidate, load: Load, sms: int) -> float:
+    (config, tokens, step), (heads, queries, keys, causal, window, ragged) = candidate, load
+    block_n, overhead = config.block_n, _TILE_OVERHEAD[config.q_stages]
+    tiles = max(queries / tokens + 0.5, 1) if ragged else ceil_div(queries, tokens)
+    waves = tiles * heads / config.pack / (sms // config.cluster or 1)
+    steps: float = ceil_div(keys if window is None else min(keys, window + tokens - 1), block_n) or 1
+    longest = steps * step + overhead
+    if causal:
+        seen = keys - (min(queries, keys) - tokens - block_n + gcd(tokens, block_n)) / 2
+        steps = min(steps, max(seen / block_n, 1))
+    elif ragged and window is None:
+        steps = max(keys / block_n + 0.5, 1)
+    return max((waves if causal or ragged else -(-waves // 1)) * (steps * step + overhead), longest)

@@ -1,6 +1,5 @@
 """[batch, length, heads, dim] and [tokens, heads, dim] tensors as the kernels address them. See rows.cuh."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -23,12 +22,11 @@ class Strides(NamedTuple):
 
 def strides_in_place(tensor: torch.Tensor) -> Strides | None:
     """The strides, if TMA can use the tensor where it lies."""
-    shape, size = tensor.shape, tensor.element_size()
-    *outer, inner = tensor.stride()
+    shape, steps, size = tensor.shape, tensor.stride(), tensor.itemsize
     # The stride of a dimension with one entry is arbitrary.
-    steps = [stride * size if extent > 1 else 0 for extent, stride in zip(shape, outer, strict=False)]
-    batch, row, head = steps if len(steps) == 3 else (0, *steps)
-    if inner != 1 or (batch | row | head) % TMA_ALIGNMENT or shape[-1] % 8 or not (is_aligned(tensor) and all(shape)):
+    batch = steps[0] * size if len(shape) == 4 and shape[0] > 1 else 0
+    row, head = steps[-3] * size if shape[-3] > 1 else 0, steps[-2] * size if shape[-2] > 1 else 0
+    if steps[-1] != 1 or shape[-1] % 8 or (batch | row | head) % TMA_ALIGNMENT or 0 in shape or not is_aligned(tensor):
         return None
     return Strides(batch, row, head)
 
@@ -39,8 +37,7 @@ def dense_strides(tensor: torch.Tensor, row_bytes: int) -> Strides:
     return Strides(rows * heads * row_bytes, heads * row_bytes, row_bytes)
 
 
-@lru_cache(maxsize=1024)
-def rows_map(dtype: torch.dtype, columns: int, row_stride: int, head_stride: int, rows: int, heads: int) -> TensorMap:
+def rows_map(dtype: torch.dtype, columns: int, rows: int, heads: int, row_stride: int, head_stride: int) -> TensorMap:
     """A map whose box is one panel of `rows` tokens of `heads` heads. It holds no length, so it serves them all."""
     strides = (head_stride, row_stride, TMA_ALIGNMENT, TMA_ALIGNMENT * MAP_ROWS)
     return tensor_map(

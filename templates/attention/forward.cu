@@ -1,9 +1,10 @@
 // Attention forward: one persistent block on each SM, with 64 rows of queries for each consumer warpgroup.
 //
 // For 128 keys at head dim 128, a warpgroup's two products hold the tensor cores for 1024 clocks and its exponentials
-// hold the special-function units for 512. So the softmax must run beside products, and it does twice over. A step
-// issues the scores of one block of keys together with the output of the block before, and weighs the scores while
-// that output is computed. And warpgroups issue in turn, so that one weighs while another multiplies.
+// hold the special-function units for 512. So the softmax must run beside products. A step issues the scores of one
+// block of keys together with the output of the block before, and starts to weigh the scores while that output is
+// computed. Warpgroups issue in turn, so that one weighs while another multiplies. The tensor cores are then busy 93%
+// of the time, and power sets the speed. At head dim 64 the softmax does, and three or four warpgroups share it.
 //
 // Steps run on across tiles: a tile's first scores go with the last output of the tile before. Short sequences, where
 // a tile has one to four steps, therefore never drain the pipeline.
@@ -18,37 +19,33 @@ template <typename T, int COUNT> INLINE void pin(T (&values)[COUNT]) {
 // With two parts, the products are high x high, high x low and low x high.
 constexpr int PRODUCTS = 2 * PARTS - 1, QK_STEPS = ceil_div(DIM, 16);
 
-INLINE void attend(const Params& params, Shared shared, int group) {
-    float scores[BLOCK_N / 2] = {}, output[V_DIM / 2] = {}, factors[2] = {};
-    u32 weights[PARTS][BLOCK_N / 4], queries[Q_IN_REGISTERS ? QK_STEPS : 1][4];
-    Softmax softmax;
-    Slot<STAGES> k_slot, v_slot;
-    Slot<Q_STAGES> q_slot;
-    const auto q_ring = shared.q_ring(group);
-    VisibleKeys keys;
-    u32 count = 0;
-    int block;
-    bool accumulate = false;
-
-    const auto take_turn = [&] { if constexpr (TURNS) named_sync(1 + group, 256); };
-    const auto pass_turn = [&] { if constexpr (TURNS) named_arrive(group + 1 == WARPGROUPS ? 1 : 2 + group, 256); };
-
-    const auto open_tile = [&] {
-        const Work work = shared.await_work(count);
-        if (!work.exists()) return false;
-        keys = work.keys, block = last_block(work);
-        keys.lower += first_token(group), keys.upper += first_token(group);
-        q_ring.wait_full(q_slot);
-        if constexpr (Q_IN_REGISTERS) {
+// Weights become the A operand of the next product where they are, since it has the layout of an accumulator.
+INLINE void round_weights(const float (&wide)[BLOCK_N / 2], u32 (&weights)[PARTS][BLOCK_N / 4]) {
 #pragma unroll
-            for (int step = 0; step < QK_STEPS; ++step)
-                load_matrices(fragment_address(shared.q(group, q_slot.stage), step), queries[step]);
-        }
-        return true;
-    };
+    for (int i = 0; i < BLOCK_N / 4; ++i) {
+        const float x = wide[2 * i], y = wide[2 * i + 1];
+        const u32 pair = weights[0][i] = pack<Element>(x, y);
+        if constexpr (PARTS == 2)
+            weights[1][i] = pack<bf16>(x - to_float(bf16{u16(pair)}), y - to_float(bf16{u16(pair >> 16)}));
+    }
+}
+
+INLINE void attend(const Params& params, Shared shared, int group) {
+    float scores[BLOCK_N / 2] = {}, output[V_DIM / 2] = {};
+    float factors[2] = {};  // that the output's two rows are next multiplied by
+    u32 weights[PARTS][BLOCK_N / 4] = {};
+    bool accumulate = false;
+    Softmax softmax;
+    VisibleKeys keys{};
+    int block = 0;  // of the keys being scored, counting down
+    Slot<Q_STAGES> q_slot;
+    Slot<STAGES> k_slot, v_slot;
+    const auto q_ring = shared.q_ring(group);
+
+    const auto take_turn = [&] { if (WARPGROUPS > 1) named_sync(1 + group, 256); };
+    const auto pass_turn = [&] { if (WARPGROUPS > 1) named_arrive(1 + (group + 1) % WARPGROUPS, 256); };
 
     const auto issue_scores = [&] {
-        using Product = Wgmma<BLOCK_N, Element, Element>;
         const QTile q = shared.q(group, q_slot.stage);
         const KTile k = shared.k(k_slot.stage);
         shared.k_ring().wait_full(k_slot);
@@ -58,9 +55,9 @@ INLINE void attend(const Params& params, Shared shared, int group) {
 #pragma unroll
         for (int i = 0; i < PRODUCTS * QK_STEPS; ++i) {
             const int step = i % QK_STEPS, product = i / QK_STEPS;
-            const u64 b = k.k_major(0, step + product % 2 * QK_COLUMNS / 16);
-            if constexpr (Q_IN_REGISTERS) Product::from_registers<false>(scores, queries[step], b, i > 0);
-            else Product::from_shared<false, false>(scores, q.k_major(0, step + product / 2 * QK_COLUMNS / 16), b, i > 0);
+            Wgmma<BLOCK_N, Element, Element>::from_shared<false, false>(
+                scores, q.k_major(0, step + product / 2 * QK_COLUMNS / 16),
+                k.k_major(0, step + product % 2 * QK_COLUMNS / 16), i > 0);
         }
         wgmma_commit();
     };
@@ -74,106 +71,90 @@ INLINE void attend(const Params& params, Shared shared, int group) {
         for (int i = 0; i < PRODUCTS * BLOCK_N / 16; ++i) {
             const int step = i / PRODUCTS, product = i % PRODUCTS;
             Wgmma<V_DIM, Element, Element>::from_registers<true>(
-                output, weights[product / 2] + 4 * step, v.mn_major(product % 2 * V_COLUMNS, step), accumulate || i > 0);
+                output, weights[product / 2] + 4 * step, v.mn_major(product % 2 * V_COLUMNS, step), accumulate || i);
         }
         wgmma_commit();
     };
 
     const auto weigh_scores = [&](auto first) {
+        wgmma_wait<1>();
         pin(scores);
         shared.k_ring().release(k_slot.stage), k_slot.next();
-        if (Q_IN_REGISTERS ? first.value : block == 0) {
+        if (block == 0) {
             if constexpr (!STAGED) q_ring.release(q_slot.stage);
             q_slot.next();
         }
-        if constexpr (SCORE != Score::product) {
-#pragma unroll
-            for (float& score : scores) {
-                score *= params.scaling.inner;
-                if constexpr (SCORE == Score::capped) score = soft_cap<PARTS == 2>(score);
-            }
-        }
+        transform_scores<SCORE, PARTS == 2>(scores, params.scaling);
         const int key = block * BLOCK_N, tokens[2] = {int(own_row(0) / PACK), int(own_row(1) / PACK)};
         if (key + BLOCK_N > lesser(keys.upper, keys.count))
             hide<false>(scores, lesser(keys.upper + tokens[0], keys.count) - key,
                         lesser(keys.upper + tokens[1], keys.count) - key);
         if (WINDOWED && key < keys.lower + TOKENS - 1)
             hide<true>(scores, keys.lower + tokens[0] - key, keys.lower + tokens[1] - key);
-        return softmax.weigh<first.value>(scores, params.scaling, factors);
+        const bool rescale = softmax.weigh<first.value>(scores, params.scaling, factors);
+        // Never true: it is here because ptxas moves most exponentials past the next wait unless a branch needs them.
+        // Up to 128 columns that move gains 5%, since the output is nearly done and rounding then runs beside them.
+        if (V_DIM > 128 && softmax.sum[0] + softmax.sum[1] < 0) shared.v_ring().wait_full(v_slot);
+        return rescale;
     };
 
-    const auto finish_output = [&] {
-        // Never true. Without a branch that needs the exponentials, ptxas puts them after the wait.
-        if (OVERLAP && softmax.sum[0] + softmax.sum[1] < 0) shared.v_ring().wait_full(v_slot);
+    const auto finish_output = [&](bool release) {
         wgmma_wait<0>();
         pin(output), pin(weights);
-        shared.v_ring().release(v_slot.stage), v_slot.next();
+        if (release) shared.v_ring().release(v_slot.stage), v_slot.next();
     };
 
-    const auto round_weights = [&] {
-#pragma unroll
-        for (int i = 0; i < BLOCK_N / 4; ++i) {
-            const float first = scores[2 * i], second = scores[2 * i + 1];
-            const u32 high = weights[0][i] = pack<Element>(first, second);
-            if constexpr (PARTS == 2)
-                weights[1][i] = pack<Element>(first - float_from_bits(high << 16), second - float_from_bits(high & ~0xFFFFu));
-        }
+    const auto close_softmax = [&](u32 count) {
+        write_totals(params, shared.read_work(count), group, softmax, factors);
     };
 
-    const auto closing = [&] { return load_shared<Work>(shared.work(count - 1)); };
-    const auto close_softmax = [&] { write_totals(params, closing(), group, softmax, factors); };
-    const auto close_tile = [&] {
-        const u32 stage = (count - 1) % Q_STAGES;
-        write_output(params, closing(), group, output, factors, {shared.q(group, stage).address});
+    const auto close_tile = [&](u32 count) {
+        const u32 stage = count % Q_STAGES;
+        write_output(params, shared.read_work(count), group, output, factors, {shared.q(group, stage).address});
         if constexpr (STAGED) q_ring.release(stage);
-        sync_warp();
-        accumulate = false;
     };
 
-    if (!open_tile()) return;
     if (group == WARPGROUPS - 1) pass_turn();
-    issue_scores();
-    pass_turn();
-    wgmma_wait<0>();
-    weigh_scores(Int<true>{});
-    round_weights();
+    u32 count = 0;
+    for (;; ++count) {
+        const Work work = shared.await_work(count);
+        if (!work.exists()) break;
+        keys = work.keys, block = last_block(work);
+        keys.lower += first_token(group), keys.upper += first_token(group);
+        q_ring.wait_full(q_slot);
 
-    while (true) {
-        while (block > 0) {
+        // Before the first tile there is no output to finish. Computing one anyway saves a third copy of the step.
+        issue_scores();
+        issue_output();
+        pass_turn();
+        if (count) close_softmax(count - 1);
+        weigh_scores(Int<true>{});
+        finish_output(count > 0);
+        round_weights(scores, weights);
+        if (count) close_tile(count - 1);
+        sync_warp();  // or ptxas takes the loop for divergent, and keeps descriptors out of uniform registers
+
+        for (accumulate = false; block > 0; accumulate = true) {
             --block;
             issue_scores();
             issue_output();
             pass_turn();
-            wgmma_wait<1>();
             const bool rescale = weigh_scores(Int<false>{});
-            finish_output();
-            round_weights();
+            finish_output(true);
+            round_weights(scores, weights);
             if (rescale) {
 #pragma unroll
                 for (int i = 0; i < V_DIM / 2; ++i) output[i] *= factors[row_of(i)];
             }
-            accumulate = true;
         }
-
-        ++count;
-        if (!open_tile()) break;
-        issue_scores();
-        issue_output();
-        pass_turn();
-        close_softmax();
-        wgmma_wait<1>();
-        weigh_scores(Int<true>{});
-        finish_output();
-        round_weights();
-        close_tile();
     }
 
-    take_turn();
+    if (group == 0) take_turn();  // the one that was passed last
+    if (!count) return;
     issue_output();
-    if (group != WARPGROUPS - 1) pass_turn();
-    close_softmax();
-    finish_output();
-    close_tile();
+    close_softmax(count - 1);
+    finish_output(true);
+    close_tile(count - 1);
 }
 
 KERNEL(Params, params) {
@@ -188,7 +169,6 @@ KERNEL(Params, params) {
     if constexpr (CLUSTER > 1) sync_cluster();
     else sync_block();
     wait_for_previous_kernel();
-    let_next_kernel_start();
 
     if (warp >= 4) {
         if constexpr (WARPGROUPS > 1) grow_registers<CONSUMER_REGISTERS>();

@@ -11,7 +11,7 @@ struct Params {
     char* out;
     float* lse;         // may be null
     const Sink* sinks;  // may be null
-    u32* counter;       // null when the blocks take turns instead
+    u32* counter;       // of the tiles drawn so far; if null, tiles are dealt out in a fixed order
     Sequences queries, keys;
     Strides q_strides, k_strides, v_strides, out_strides;
     Band band;
@@ -28,6 +28,11 @@ using QTile = SharedTile<Element, 64, PARTS * QK_COLUMNS>;
 using KTile = SharedTile<Element, BLOCK_N, PARTS * QK_COLUMNS>;
 using VTile = SharedTile<Element, BLOCK_N, PARTS * V_COLUMNS>;
 using OutTile = SharedTile<Element, 64, V_COLUMNS>;
+
+// With several stages for queries, a tile's output leaves through the stage that held them, by TMA. With one, the next
+// queries need it first, and threads store the output themselves.
+constexpr bool STAGED = Q_STAGES > 1;
+static_assert(!STAGED || PARTS == 1);
 
 // No reader lags the scheduler by this many pieces of work, so their ring needs no barriers for release.
 constexpr int WORK_STAGES = 16;
@@ -55,9 +60,10 @@ struct Shared {
     INLINE u32 work(u32 count) const { return base + WORK + count % WORK_STAGES * u32(sizeof(Work)); }
     INLINE u32 work_ready(u32 count) const { return base + WORK_READY + count % WORK_STAGES * 8; }
     INLINE u32 work_wanted() const { return base + WORK_WANTED; }
+    INLINE Work read_work(u32 count) const { return load_shared<Work>(work(count)); }
     INLINE Work await_work(u32 count) const {
         barrier_wait(work_ready(count), count / WORK_STAGES % 2);
-        return load_shared<Work>(work(count));
+        return read_work(count);
     }
 
     INLINE void init() const {

@@ -19,22 +19,17 @@ INLINE void transpose_in_quad(u32 (&words)[4]) {
 
 // Which of the warpgroup's rows is the thread's first or second.
 INLINE u32 own_row(int row) { return u32(thread_index()) % 128 / 32 * 16 + u32(thread_index()) % 32 / 4 + 8 * row; }
-
-// The row and column whose address a lane gives, to move 16 columns between registers and a tile.
-template <typename Tile> INLINE u32 fragment_address(Tile tile, int step) {
-    const u32 thread = thread_index();
-    return tile.at(thread % 128 / 32 * 16 + thread % 16, thread % 32 / 16 * 8 + 16 * step);
-}
-
 INLINE int own_token(int group, int row) { return first_token(group) + own_row(row) / PACK; }
 INLINE int own_head(const Work& work, int row) { return work.head + own_row(row) % PACK; }
 
 // Writes the LSE of the thread's two rows, and gives the factors that normalise their output.
-INLINE void write_totals(const Params& params, const Work& work, int group, const Softmax& softmax, float (&factors)[2]) {
+INLINE void write_totals(const Params& params, const Work& work, int group, const Softmax& softmax,
+                         float (&factors)[2]) {
     RowTotal totals[2] = {softmax.total(0, params.scaling), softmax.total(1, params.scaling)};
     if (params.sinks) {
 #pragma unroll
-        for (int row = 0; row < 2; ++row) totals[row].add_sink(to_float(load_global(params.sinks + own_head(work, row))));
+        for (int row = 0; row < 2; ++row)
+            totals[row].add_sink(to_float(load_global(params.sinks + own_head(work, row))));
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -44,14 +39,15 @@ INLINE void write_totals(const Params& params, const Work& work, int group, cons
     if (params.lse) {
         const int row = u32(thread_index()) % 4, token = own_token(group, row);
         const i64 line = i64(work.batch) * params.shape.heads + own_head(work, row);
+        const float lse = row ? totals[1].lse : totals[0].lse;
         if (row < 2 && token < work.stored)
-            store_global(params.lse + line * params.shape.q_rows + work.row + token, row ? totals[1].lse : totals[0].lse);
+            store_global(params.lse + line * params.shape.q_rows + work.row + token, lse);
     }
 }
 
 INLINE void write_output(const Params& params, const Work& work, int group, const float (&output)[V_DIM / 2],
                          const float (&factors)[2], OutTile staging) {
-    constexpr int CHUNKS = V_DIM / 8;
+    constexpr int CHUNKS = V_DIM / 8;  // a group of chunks that runs past the last repeats it, and that is not stored
     const auto scaled = [&](int chunk, int row) {
         const float* pair = output + 4 * lesser(chunk, CHUNKS - 1) + 2 * row;
         return Float2{pair[0] * factors[row], pair[1] * factors[row]};
@@ -59,9 +55,10 @@ INLINE void write_output(const Params& params, const Work& work, int group, cons
     const auto packed = [&](int chunk, int row) { return pack<Element>(scaled(chunk, row).x, scaled(chunk, row).y); };
 
     if constexpr (STAGED) {
+        const u32 thread = thread_index(), line = thread % 128 / 32 * 16 + thread % 16, half = thread % 32 / 16;
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk += 2)
-            store_matrices<false>(fragment_address(staging, chunk / 2), packed(chunk, 0), packed(chunk, 1),
+            store_matrices<false>(staging.at(line, 8 * (chunk + half)), packed(chunk, 0), packed(chunk, 1),
                                   packed(chunk + 1, 0), packed(chunk + 1, 1));
         fence_async_proxy();
         sync_warp();
@@ -77,12 +74,18 @@ INLINE void write_output(const Params& params, const Work& work, int group, cons
                 for (int chunk = 0; chunk < CHUNKS; ++chunk)
                     if (stored) store_global(reinterpret_cast<Float2*>(to) + in_quad + 4 * chunk, scaled(chunk, row));
             } else {
+                Words4 words[ceil_div(CHUNKS, 4)];
 #pragma unroll
                 for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
-                    Words4 words{packed(chunk, row), packed(chunk + 1, row), packed(chunk + 2, row), packed(chunk + 3, row)};
-                    transpose_in_quad(words.word);
-                    if (stored && (chunk + 4 <= CHUNKS || chunk + in_quad < CHUNKS))
-                        store_global(reinterpret_cast<Words4*>(to) + in_quad + chunk, words);
+#pragma unroll
+                    for (int i = 0; i < 4; ++i) words[chunk / 4].word[i] = packed(chunk + i, row);
+                    transpose_in_quad(words[chunk / 4].word);
+                }
+                if (stored) {
+#pragma unroll
+                    for (int chunk = 0; chunk < CHUNKS; chunk += 4)
+                        if (chunk + 4 <= CHUNKS || chunk + in_quad < CHUNKS)
+                            store_global(reinterpret_cast<Words4*>(to) + in_quad + chunk, words[chunk / 4]);
                 }
             }
         }

@@ -7,6 +7,7 @@ INLINE void find_work(const Params& params, Shared shared) {
     const u32 cluster = block_index() / CLUSTER, clusters = block_count() / CLUSTER;
     const bool leader = thread_index() % 32 == 0;
     for (u32 count = 0;; ++count) {
+        // Dealt back and forth, so that falling costs even out.
         u32 number = count * clusters + (count % 2 ? clusters - 1 - cluster : cluster);
         if (count && params.counter) number = clusters + shuffle(leader ? atomic_add(params.counter, 1) : 0, 0);
         const Work work = schedule.find(number);
@@ -48,15 +49,16 @@ template <bool KEYS> INLINE void load_blocks(const Params& params, Shared shared
             else load(shared.v(slot.stage), block * BLOCK_N);
         }
     }
+    if constexpr (!KEYS) let_next_kernel_start();
     ring.drain(slot);
 }
 
-// With STAGED, a stage comes back holding the output of the queries that it held.
+// Loads queries and, if STAGED, first stores the output that their stage came back with.
 INLINE void move_queries(const Params& params, Shared shared) {
     Slot<Q_STAGES> slot;
     const auto store = [&](int count) {
         if (!STAGED || count < 0) return;
-        const Work work = load_shared<Work>(shared.work(count));
+        const Work work = shared.read_work(count);
         const Rows rows(params.out_strides, work.batch, work.row, work.head, work.stored);
 #pragma unroll 1
         for (int group = 0; group < WARPGROUPS; ++group) {
@@ -74,14 +76,15 @@ INLINE void move_queries(const Params& params, Shared shared) {
         const Work work = shared.await_work(count);
         if (!work.exists()) break;
         const Rows rows(params.q_strides, work.batch, work.row, work.head, work.tokens);
-        if constexpr (Q_STAGES == 1) {
+        if constexpr (STAGED) {
+            tma_wait_read<0>();
+        } else {  // the stage comes free only a step before it is needed
 #pragma unroll 1
             for (int group = 0; group < WARPGROUPS; ++group)
 #pragma unroll
                 for (int panel = 0; panel < QTile::PANELS; ++panel)
                     tma_prefetch(params.q_map, rows.at(panel * 64, first_token(group)));
         }
-        if constexpr (STAGED) tma_wait_read<0>();
 #pragma unroll 1
         for (int group = 0; group < WARPGROUPS; ++group) {
             const auto ring = shared.q_ring(group);

@@ -22,8 +22,8 @@ KERNEL(Params, params) {
     wait_for_previous_kernel();
     const i64 index = i64(block_index()) * THREADS + thread_index();
     if (index >= params.total) return;
-    const i64 line = index / params.vectors, token = line / params.heads;
-    const i64 lse_index = (token / params.rows * params.heads + line % params.heads) * params.rows + token % params.rows;
+    const i64 line = index / params.vectors, token = line / params.heads, head = line % params.heads;
+    const i64 lse_index = (token / params.rows * params.heads + head) * params.rows + token % params.rows;
 
     float top = MINUS_INFINITY;
     for (int part = 0; part < params.count; ++part)

@@ -1,16 +1,18 @@
 // Numbers the tiles of queries, and turns a number into the work that it stands for.
 //
-// A unit is one sequence's PACK heads. Units are taken a section at a time, so that their keys stay in L2, and within
-// a section the last queries, which see the most keys, go first.
+// A unit is PACK heads of one sequence. Units go one after another, so that the blocks that share keys run together,
+// and within each the last queries, which see the most keys, go first. The final few units are taken side by side
+// instead, which leaves only short tiles for the finish.
 #pragma once
 #include "attention/mask.cuh"
 
 struct Shape {
     int sequences, q_rows, k_rows;  // rows of one batch entry, or of the whole of a packed tensor
     int heads, group;               // query heads, and how many share a KV head
-    int section_keys, section_tiles;
+    int final_keys, final_tiles;    // the final units hold at most these keys, and about these tiles
 };
 
+// A tile: consecutive tokens of PACK heads, from this row and head on.
 struct alignas(16) Work {
     int batch, head, row;
     int tokens;  // that hold a query; negative once no work is left
@@ -46,12 +48,13 @@ template <int TOKENS, int PACK> struct Schedule {
             return {.tokens = -1};
         }
 
-        const u32 length = queries.offsets ? tiles * TOKENS : greater(shape.k_rows, 1);
-        const u32 section = greater(lesser<u32>(shape.section_keys / length, ceil_div(shape.section_tiles, tiles)), 1u);
-        // The first section is the narrow one, so that the last has short tiles enough to even out the finish.
-        const u32 from_last = units * tiles - 1 - number, skipped = from_last / (section * tiles) * section;
-        const u32 width = lesser(section, units - skipped), place = from_last - skipped * tiles;
-        const u32 unit = units - 1 - skipped - place % width;
+        const u32 length = queries.offsets ? tiles * TOKENS : greater(shape.k_rows, 1);  // of the keys, roughly
+        const u32 enough = ceil_div(shape.final_tiles, tiles);
+        const u32 final_units = clamp(lesser(shape.final_keys / length, enough), 1u, units);
+        const u32 from_last = units * tiles - 1 - number;
+        const bool alone = from_last >= final_units * tiles;
+        const u32 width = alone ? 1 : final_units, later_units = alone ? from_last / tiles : 0;
+        const u32 place = from_last - later_units * tiles, unit = units - 1 - later_units - place % width;
         const int token = place / width * TOKENS, batch = unit / packs, head = unit % packs * PACK;
 
         const Span q = queries.span(sequence + batch, shape.sequences, shape.q_rows);

@@ -13,9 +13,18 @@ struct Scaling {
     float slack;            // 8 / exponent
 };
 
-// The hardware's tanh keeps 11 bits, too few for float32 results.
-template <bool PRECISE> INLINE float soft_cap(float x) {
-    return PRECISE ? 1 - 2 * fast_reciprocal(fast_exp2(2 * LOG2_E * x) + 1) : fast_tanh(x);
+// Turns q.k into scores of the KIND that `Score` in softmax.py names. The hardware's tanh keeps 11 bits, which is too
+// few for PRECISE, that is float32, results.
+template <auto KIND, bool PRECISE, int COUNT> INLINE void transform_scores(float (&scores)[COUNT], Scaling scaling) {
+    using Kind = decltype(KIND);
+    if constexpr (KIND != Kind::product) {
+#pragma unroll
+        for (float& score : scores) {
+            score *= scaling.inner;
+            if constexpr (KIND == Kind::capped)
+                score = PRECISE ? 1 - 2 * fast_reciprocal(fast_exp2(2 * LOG2_E * score) + 1) : fast_tanh(score);
+        }
+    }
 }
 
 // What is left to do to a row: multiply its output by `factor`.
@@ -33,9 +42,9 @@ struct RowTotal {
 };
 
 struct Softmax {
-    float reference[2], sum[2];  // the sum is of this thread's columns only
-    float offset[2];             // what the exponent subtracts
-    int alarm[2];                // a score whose bits reach this may have to move the reference
+    float reference[2] = {}, sum[2] = {};  // the sum is of this thread's columns only
+    float offset[2] = {};                  // what the exponent subtracts
+    int alarm[2] = {};                     // a score whose bits reach this may have to move the reference
 
     // Turns a row's FIRST tile, or a later one, from scores into weights. Returns whether the output so far must be
     // multiplied by `factors`.

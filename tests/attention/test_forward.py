@@ -128,7 +128,8 @@ def test_error_is_at_most_twice_that_of_plain_torch(device, dtype, scale):
     assert_within(jitkern.attention(q, k, v, scale=scale), exact, 2 * (plain - exact).abs().max())
 
 
-def test_a_sequence_gives_the_same_bits_wherever_it_is_packed(device, use_sms):
+def test_a_sequence_gives_the_same_bits_wherever_it_is_packed(device, use_sms, monkeypatch):
+    monkeypatch.setenv("JITKERN_KERNEL", "attention.block_n=64")
     (q, k, v), bounds = packed(device, [100, 150, 40], heads=8, kv_heads=2)
     together = jitkern.attention(q, k, v, **bounds, causal=True)
     use_sms(1)

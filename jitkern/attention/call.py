@@ -1,0 +1,129 @@
+"""What a warm attention call does: copy what TMA cannot read, allocate, and launch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import increment_version
+
+from jitkern.attention.forward import stored_columns
+from jitkern.attention.problem import Options, Problem
+from jitkern.attention.rows import Strides, dense_strides, strides_in_place
+from jitkern.attention.sequences import Bounds
+from jitkern.errors import JitkernError
+from jitkern.reference import attention as reference
+from jitkern.runtime.arguments import check_disjoint
+from jitkern.runtime.device import Device
+from jitkern.runtime.integers import round_up
+from jitkern.runtime.launch import bind
+from jitkern.runtime.plan import Plan
+
+Tensor = torch.Tensor
+
+# Takes q, k, v, out, workspace and the extras, and gives out and LSE. The extras are () if all of them are None.
+Call = Callable[[Tensor, Tensor, Tensor, Any, Any, tuple[Any, ...]], tuple[Tensor, Any]]
+_EXTRAS = ("sinks", *Bounds._fields)
+
+
+class Layout(NamedTuple):
+    """The strides of q, k, v and out as the kernel meets them, and which of the four go through a copy."""
+
+    strides: tuple[Strides, ...]
+    copied: tuple[bool, ...]
+
+
+def layout(problem: Problem, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Layout:
+    dtype, v_dim = problem.variant.dtype, problem.variant.v_dim
+    strides, copied = [], []
+    for tensor in q, k, v:
+        own = None if dtype == torch.float32 else strides_in_place(tensor)
+        strides.append(own or dense_strides(tensor, 2 * stored_columns(dtype, tensor.shape[-1])))
+        copied.append(own is None)
+    own = None if out is None else strides_in_place(out)
+    out_strides = own or dense_strides(q, round_up(v_dim, 8) * dtype.itemsize)
+    return Layout((*strides, out_strides), (*copied, v_dim % 8 > 0 if out is None else own is None))
+
+
+def reference_call(options: Options) -> Call:
+    def call(q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]) -> tuple[Tensor, Any]:
+        if out is not None:
+            _check_apart(out, q, k, v, *extras)
+        result, lse = reference.attention(q, k, v, **options._asdict(), **dict(zip(_EXTRAS, extras, strict=False)))
+        return result if out is None else out.copy_(result), lse
+
+    return call
+
+
+def kernel_call(
+    problem: Problem, plan: Plan, placed: Layout, device: Device, where: torch.device, return_lse: bool
+) -> Call:
+    launches = [bind(launch, device) for launch in plan.launches]
+    scratch = plan.workspace if plan.workspace.size else None
+    dtype, v_dim, lse_shape = problem.variant.dtype, problem.variant.v_dim, problem.lse_shape
+    columns = round_up(v_dim, 8)
+    shape, row = (*problem.out_shape[:-1], columns), problem.heads * columns
+    strides = (problem.q_rows * row, row, columns, 1)[-len(shape) :]
+    copied, copies_inputs, copies_out = placed.copied, any(placed.copied[:3]), placed.copied[3]
+
+    def call(q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]) -> tuple[Tensor, Any]:
+        if q.requires_grad or k.requires_grad or v.requires_grad or out is not None or extras:
+            _refuse_gradient(q, k, v, out, *extras[:1])
+        if out is not None:
+            _check_apart(out, q, k, v, *extras)
+            increment_version(out)
+        if copies_inputs:
+            q, k, v = [_readable(x) if copy else x for x, copy in zip((q, k, v), copied, strict=False)]
+        result = torch.empty_strided(shape, strides, dtype=dtype, device=where) if out is None or copies_out else out
+        lse = torch.empty(*lse_shape, dtype=torch.float32, device=where) if return_lse else None
+        counter = scratch.obtain(where, workspace) if scratch else None
+        addresses: tuple[int, ...] = (
+            q.data_ptr(),
+            k.data_ptr(),
+            v.data_ptr(),
+            result.data_ptr(),
+            0 if lse is None else lse.data_ptr(),
+            0 if counter is None else counter.data_ptr(),
+            0,
+        )
+        if extras:
+            dense = [None if tensor is None else tensor.contiguous() for tensor in extras]
+            addresses += tuple([0 if tensor is None else tensor.data_ptr() for tensor in dense])
+        else:
+            addresses += (0, 0, 0, 0, 0, 0)
+        for launch in launches:
+            launch(addresses)
+        if copies_out:
+            result = result[..., :v_dim].contiguous() if out is None else out.copy_(result[..., :v_dim])
+        return result, lse
+
+    return call
+
+
+def _refuse_gradient(*tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                raise JitkernError(
+                    "attention's kernels have no backward pass yet, but an argument requires grad; "
+                    "use torch.no_grad(), or JITKERN_KERNEL=attention=reference"
+                )
+
+
+def _check_apart(out: Tensor, *inputs: Tensor | None) -> None:
+    check_disjoint("out", out, dict(zip(("q", "k", "v", *_EXTRAS), inputs, strict=False)))
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """A dense copy that TMA can read, padded with zeros. float32 becomes its bfloat16 rounding beside the rest."""
+    *outer, dim = tensor.shape
+    columns = stored_columns(tensor.dtype, dim)
+    if not tensor.numel():  # never read, but a tensor map needs an address
+        return tensor.new_empty(columns)
+    if tensor.dtype != torch.float32:
+        copy = tensor.new_zeros(*outer, columns) if columns > dim else tensor.new_empty(*outer, columns)
+        copy[..., :dim] = tensor
+        return copy
+    halves = tensor.new_zeros(*outer, 2, columns // 2, dtype=torch.bfloat16)
+    high, low = halves[..., :dim].unbind(-2)
+    torch.sub(tensor, high.copy_(tensor), out=low)
+    return halves

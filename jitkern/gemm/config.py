@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
 from math import gcd
 from typing import NamedTuple
 
@@ -68,6 +67,7 @@ class Resources(NamedTuple):
     shared_bytes: int
     threads: int
     registers: tuple[int, int]
+    spare_registers: int
     resident_blocks: int
 
 
@@ -85,7 +85,7 @@ def resources(traits: Traits, config: Config) -> Resources:
         pieces = config.slabs * config.block_n // piece_n
         staged_pieces = ceil_div(pieces, ceil_div(pieces, room // piece_bytes))
         epilogue_bytes = staged_pieces * piece_bytes
-    rebalanced = config.consumers > 1 and _live_registers(traits, config) > (120 if config.consumers == 2 else 80)
+    rebalanced = config.consumers > 1 and not halved
     return Resources(
         a=a,
         b=b,
@@ -100,6 +100,7 @@ def resources(traits: Traits, config: Config) -> Resources:
         shared_bytes=ring_bytes + config.consumers * epilogue_bytes,
         threads=128 * config.consumers + (128 if rebalanced else 64 if traits.scaled else 32),
         registers=_REGISTERS[config.consumers] if rebalanced else (0, 0),
+        spare_registers=_tile_registers(config, halved) - _live_registers(traits, config),
         resident_blocks=2 if halved else 1,
     )
 
@@ -114,48 +115,79 @@ def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
     ]
 
 
-def _tiles() -> Iterator[tuple[int, int, int, str]]:
-    for block_n in range(16, 257, 16):
-        yield 64, block_n, 1, "plain"
-        for schedule in ("plain", "deferred"):
-            yield 128, block_n, 2, schedule
-            yield 256, block_n, 2, schedule
-            yield 192, block_n, 3, schedule
-        yield 64, block_n, 2, "pingpong"
-        yield 128, block_n, 2, "pingpong"
-
-
-_CLUSTERS = [(1, 1, 1), (2, 1, 1), (1, 2, 1), *((1, 1, split) for split in range(2, 9))]
+# The tiles that won somewhere in sweeps on an H100: (block_m, consumers, block_n...). Each one listed is a kernel that
+# some token count will need, so a near-duplicate costs more in warm-up than it gains.
+_TILES = {
+    "skinny": [
+        (64, 1, 16, 32, 64, 128),
+        (128, 2, 16, 32, 48, 64, 96, 128, 192, 256),
+        (192, 3, 16, 32, 48, 128),
+        (256, 2, 16, 32, 48, 64, 128),
+    ],
+    "wide": [
+        (64, 1, 32, 64, 96, 112, 128, 144, 192),
+        (128, 2, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
+        (192, 3, 128, 176, 192),
+        (256, 2, 112, 128),
+    ],
+}
+_PINGPONG_TILES = ((128, 128), (128, 160), (128, 192))
+_SPLITS = (2, 3, 4, 5, 6, 8)
+_MOST_STAGES = 16
 
 
 @lru_cache(maxsize=256)
 def _configs(traits: Traits) -> list[Config]:
     configs = []
-    for family, tile, cluster in product(("wide", "skinny"), _tiles(), _CLUSTERS):
-        config = Config(family, *tile, *cluster)
-        if _is_legal(traits, config):
-            configs += [Config(family, *tile, *cluster, stages) for stages in _stage_counts(traits, config)]
+    for tiling in _tilings(traits):
+        plain = Config(*tiling)
+        pairings = (
+            [(1, 1), (2, 1)] if tiling[2] < 64 or _width_step(traits, plain) < tiling[2] else [(1, 1), (2, 1), (1, 2)]
+        )
+        configs += [Config(*tiling, *pair, 1, stages) for stages in _stage_counts(traits, plain) for pair in pairings]
+        if (
+            traits.grouping == Grouping.batch
+            and plain.slabs == 1
+            and plain.schedule != "pingpong"
+            and plain.block_n <= 144
+            and plain.consumers < 3
+        ):
+            for split in _SPLITS:
+                parts = (*tiling[:4], "plain", 1, 1, split)
+                configs += [Config(*parts, stages) for stages in _stage_counts(traits, Config(*parts))]
     return configs
 
 
-def _is_legal(traits: Traits, config: Config) -> bool:
-    if config.split > 1 and (config.schedule != "plain" or traits.grouping != Grouping.batch):
-        return False
-    if config.schedule == "deferred" and not (_staged(traits, config) and traits.out_dtype.itemsize == 2):
-        return False
-    if config.cluster_n > 1 and _width_step(traits, config) < config.block_n:
-        return False
-    return _live_registers(traits, config) <= (192 if config.consumers < 3 else 128)
+def _tilings(traits: Traits) -> Iterator[tuple[str, int, int, int, str]]:
+    narrow = traits.out_dtype.itemsize == 2 and traits.order != Order.strided and not traits.accumulate
+    for family, rows in _TILES.items():
+        for block_m, consumers, *widths in rows:
+            for block_n in widths:
+                for schedule in ("deferred", "plain") if narrow and block_m * block_n >= 128 * 128 else ("plain",):
+                    config = Config(family, block_m, block_n, consumers, schedule)
+                    if _live_registers(traits, config) <= _tile_registers(config) - 8:
+                        yield family, block_m, block_n, consumers, schedule
+                        break
+                if (block_m, block_n) in _PINGPONG_TILES and not traits.scaled:
+                    yield family, block_m, block_n, consumers, "pingpong"
 
 
 def _stage_counts(traits: Traits, config: Config) -> list[int]:
-    """As many stages as fit an SM, and as many as fit half of one."""
-    rooms = (MAX_SHARED_BYTES, HALF_SHARED_BYTES) if _fits_half(traits, config) else (MAX_SHARED_BYTES,)
-    fixed = config.consumers * _least_epilogue_bytes(traits, config) + 8
-    counts = {min((room - fixed) // _stage_bytes(traits, config), 16) for room in rooms}
-    if config.split == 1 and config.slabs * config.block_n >= 128:
-        counts.add(max(counts) - 1)
-    return sorted(count for count in counts if count >= 3)
+    """As many as fit an SM; as many as fit half of one; or one fewer, which leaves room to store a tile at once."""
+    fixed, each = config.consumers * _least_epilogue_bytes(traits, config) + 8, _stage_bytes(traits, config)
+    most, in_half = (min((room - fixed) // each, _MOST_STAGES) for room in (MAX_SHARED_BYTES, HALF_SHARED_BYTES))
+    if in_half >= 8:
+        return [in_half]
+    if in_half >= 3 and _fits_half(traits, config):
+        return [in_half, most]
+    if config.split == 1 and config.schedule != "deferred" and 4 <= most <= 5:
+        return [most - 1, most]
+    return [most] if most >= 3 else []
+
+
+def _tile_registers(config: Config, halved: bool = False) -> int:
+    """How many registers of a consumer thread can hold tiles, the rest being for addresses and the scheduler."""
+    return {1: 128, 2: 48, 3: 0}[config.consumers] if halved else {1: 208, 2: 208, 3: 136}[config.consumers]
 
 
 def _live_registers(traits: Traits, config: Config) -> int:
@@ -164,7 +196,7 @@ def _live_registers(traits: Traits, config: Config) -> int:
 
 
 def _fits_half(traits: Traits, config: Config) -> bool:
-    return _live_registers(traits, config) <= {1: 128, 2: 48 if traits.scaled else 64, 3: 0}[config.consumers]
+    return _live_registers(traits, config) <= _tile_registers(config, halved=True)
 
 
 def _staged(traits: Traits, config: Config) -> bool:

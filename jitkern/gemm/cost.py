@@ -32,7 +32,8 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int) -> float:
     if config.consumers == 1 or config.schedule == "pingpong":
         tensor = tensor * 1.6 + 100 if traits.scaled else max(tensor, 100)
     traffic = (m / config.cluster_n + n / config.cluster_m) * STEP_BYTES
-    step = (tensor**4 + (traffic / 45) ** 4) ** 0.25
+    tensor = max(tensor, m // 64 * (64 + n) + m + n)
+    step = (tensor**4 + (traffic / 64) ** 4) ** 0.25
     epilogue = m * n * traits.out_dtype.itemsize / 40 * (3 if config.split > 1 else 1)
     clocks = waves * steps * step + epilogue * (waves if config.schedule == "plain" else 1 + 0.1 * waves)
     memory = load.groups * ((load.m + load.n) * load.k * size + load.m * load.n * traits.out_dtype.itemsize) / 3e6

@@ -22,7 +22,11 @@ SLOTS_PER_PROBLEM = 5
 
 LIST_CAPACITY = 64  # problems whose descriptors fit one kernel's parameters
 
-EXPERIMENT = {"PREFETCH_STEPS": 4, "PREFETCH_TOKENS": True, "TRIGGER": 2, "STREAMED": False, "STORE_FIRST": False}
+_PREFETCH_BYTES = 65536  # for each block: about what memory delivers in the gap between two kernels
+_LEAD_STEPS = 4
+
+EXPERIMENT = {"STORE_FIRST": False, "SCALE_MODE": 0, "UNROLL": 1, "EXTRA": 0}
+RUN: dict[str, int] = {}
 
 
 class Shape(NamedTuple):
@@ -45,6 +49,8 @@ class Common(NamedTuple):
     groups: Int32
     a_batches: Int32
     b_batches: Int32
+    prefetch_steps: Int32
+    lead_steps: Int32
 
 
 @lru_cache(maxsize=4096)
@@ -95,6 +101,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "EPILOGUE_BYTES": needs.epilogue_bytes,
             "PRODUCER_REGISTERS": needs.registers[0],
             "CONSUMER_REGISTERS": needs.registers[1],
+            "SPARE_REGISTERS": needs.spare_registers,
             **EXPERIMENT,
         },
         parameters=Parameters(3 * capacity, 3 * capacity + 2, (Shape,) * capacity + (Common,)),
@@ -121,9 +128,25 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
     slots = (*[role + offset for role in roles for offset in offsets], BIAS, TABLE)
 
     a, b = (first.b, first.a) if config.swapped else (first.a, first.b)
-    common = Common(first.bias_stride, len(problems) if listed else first.groups, a.batches, b.batches)
     patches = check_limit("the number of tiles", sum([_most_patches(each, config) for each in problems]), INT32_MAX)
     blocks = min(patches, sms // config.cluster) * config.cluster
+    # Bytes bound a product whose weights are read once, and they can flow across the border between kernels. The
+    # next kernel is let in early only where all blocks end together, or it would crowd onto the SMs that end first.
+    streams = first.m <= (config.block_n * config.cluster_n if config.swapped else config.block_m * config.cluster_m)
+    prefetch = (
+        max(2, _PREFETCH_BYTES // STEP_BYTES // (config.block_m if config.swapped else config.block_n))
+        if streams
+        else 2
+    )
+    lead = _LEAD_STEPS if patches * config.cluster <= sms else 0
+    common = Common(
+        first.bias_stride,
+        len(problems) if listed else first.groups,
+        a.batches,
+        b.batches,
+        RUN.get("p", prefetch),
+        RUN.get("l", lead),
+    )
     return Launch(kernel, blocks, slots, a_maps + b_maps + out_maps, (*shapes, common))
 
 

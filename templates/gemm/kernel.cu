@@ -11,51 +11,56 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/mainloop.cuh"
 
-// L2 is coherent, so a prefetch is right even while the previous kernel still writes the operands.
-INLINE void prefetch_first_tile(const Params& p) {
+// L2 is coherent, so a prefetch is right even while the previous kernel still writes the weights.
+INLINE void prefetch_weights(const Params& p) {
     Work tile;
     if (GROUPING != Grouping::batch || !Scheduler().next(p, tile)) return;
-    for (int step = 0; step < lesser(tile.steps(), PREFETCH_STEPS); ++step) {
+#pragma unroll 1
+    for (int step = 0; step < lesser(tile.steps(), p.common.prefetch_steps); ++step) {
         const Range depth = {tile.depth.begin + step * BLOCK_K, tile.depth.end};
-        if (SWAPPED || PREFETCH_TOKENS) OperandA::prefetch(p.a[0], tile.rows, depth, tile.a_batch);
-        if (!SWAPPED || PREFETCH_TOKENS) OperandB::prefetch(p.b[0], tile.columns, depth, tile.b_batch);
+        if constexpr (SWAPPED) OperandA::prefetch(p.a[0], tile.rows, depth, tile.a_batch);
+        else OperandB::prefetch(p.b[0], tile.columns, depth, tile.b_batch);
     }
 }
 
-// Calls fill(tile, rest of its depth, stage) for each step of each tile, once the stage is free.
-INLINE Slot<STAGES> produce(const Params& p, Shared shared, auto fill) {
+INLINE void load_operands(const Params& p, Shared shared) {
     Slot<STAGES> slot;
     Scheduler scheduler;
-    for (Work tile; scheduler.next(p, tile);)
+    for (Work tile; scheduler.next(p, tile);) {
+        const Eviction weights = tile.weights_read_once ? Eviction::first : Eviction::normal;
+        const Eviction for_a = SWAPPED ? weights : Eviction::normal, for_b = SWAPPED ? Eviction::normal : weights;
 #pragma unroll 1
         for (Range depth = tile.depth; depth.size() > 0; depth.begin += BLOCK_K, slot.next()) {
             shared.ring().wait_empty(slot);
-            fill(tile, depth, slot.stage);
+            if (elect_one()) {
+                const u32 full = shared.ring().full(slot.stage);
+                barrier_arrive_expecting(full, Shared::STAGE_BYTES);
+                shared.a(slot.stage).load(p.a[tile.problem], tile.rows, depth, tile.a_batch, full, for_a);
+                shared.b(slot.stage).load(p.b[tile.problem], tile.columns, depth, tile.b_batch, full, for_b);
+            }
+            // No sooner, so that the next kernel's prefetch fills the gap between the two and competes with neither.
+            if (depth.size() <= p.common.lead_steps * BLOCK_K) let_next_kernel_start();
         }
-    return slot;
-}
-
-INLINE void load_operands(const Params& p, Shared shared) {
-    constexpr Eviction WEIGHTS = STREAMED ? Eviction::first : Eviction::normal;
-    const Slot<STAGES> slot = produce(p, shared, [&](const Work& tile, Range depth, u32 stage) {
-        if (!elect_one()) return;
-        const u32 full = shared.ring().full(stage);
-        barrier_arrive_expecting(full, Shared::STAGE_BYTES);
-        shared.a(stage).load(p.a[tile.problem], tile.rows, depth, tile.a_batch, full, SWAPPED ? WEIGHTS : Eviction::normal);
-        shared.b(stage).load(p.b[tile.problem], tile.columns, depth, tile.b_batch, full, SWAPPED ? Eviction::normal : WEIGHTS);
-    });
-    // Only now, so that the next kernel's prefetch fills the gap between the two instead of competing with this one.
+    }
     let_next_kernel_start();
     shared.ring().drain(slot);
 }
 
 INLINE void load_scales(const Params& p, Shared shared) {
-    produce(p, shared, [&](const Work& tile, Range depth, u32 stage) {
+    Slot<STAGES> slot;
+    Scheduler scheduler;
+    for (Work tile; scheduler.next(p, tile);) {
         const Shape& shape = p.shape[tile.problem];
-        shared.a_scales(stage).load(p.a_scales[tile.problem], shape.a_scales, tile.rows, depth.begin, tile.a_batch);
-        shared.b_scales(stage).load(p.b_scales[tile.problem], shape.b_scales, tile.columns, depth.begin, tile.b_batch);
-        barrier_arrive_after_copies(shared.ring().full(stage));
-    });
+        ScalesA::Source a(p.a_scales[tile.problem], shape.a_scales, tile.rows, tile.depth.begin, tile.a_batch);
+        ScalesB::Source b(p.b_scales[tile.problem], shape.b_scales, tile.columns, tile.depth.begin, tile.b_batch);
+#pragma unroll 1
+        for (int step = tile.steps(); step > 0; --step, slot.next()) {
+            shared.ring().wait_empty(slot);
+            a.load_step(shared.a_scales(slot.stage));
+            b.load_step(shared.b_scales(slot.stage));
+            barrier_arrive_after_copies(shared.ring().full(slot.stage));
+        }
+    }
 }
 
 INLINE void consume(const Params& p, Shared shared, Seat seat) {
@@ -110,24 +115,23 @@ KERNEL(Params, p) {
     const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that it is uniform
     if (warp == LOADER && elect_one()) {
         prefetch_map(p.a[0]), prefetch_map(p.b[0]);
-        prefetch_first_tile(p);
+        prefetch_weights(p);
     } else if (warp == 0 && elect_one()) {
         if constexpr (STAGED) prefetch_map(p.d[0]);
-        shared.ring().init(SCALED ? 1 + 32 : 1, 4 * TEAM);
+        shared.ring().init(SCALED && SCALE_MODE != 2 ? 1 + 32 : 1, 4 * TEAM);
         if constexpr (SPLIT > 1) barrier_init(shared.sums_barrier(), 4 * CONSUMERS);
         fence_barrier_init();
     }
     sync_block();
     if constexpr (CLUSTER > 1) sync_cluster();
     wait_for_previous_kernel();
-    if (TRIGGER == 1 || (TRIGGER == 2 && warp != LOADER)) let_next_kernel_start();
 
     if (warp >= LOADER) {
         if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
         if (warp == LOADER) load_operands(p, shared);
-        else if (SCALED && warp == LOADER + 1) load_scales(p, shared);
+        else if (SCALED && SCALE_MODE != 2 && warp == LOADER + 1) load_scales(p, shared);
     } else {
         if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
-        consume(p, shared, {warp / 4, warp % 4, thread_index() % 32});
+        consume(p, shared, {int(u32(warp) / 4), int(u32(warp) % 4), lane_index()});
     }
 }

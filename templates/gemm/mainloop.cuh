@@ -53,12 +53,20 @@ INLINE void multiply_plain(Sums& sums, bool started, int steps, Shared shared, S
 // meanwhile serve the other warpgroups.
 template <int WIDTH>
 INLINE void multiply_scaled(Sums& sums, int steps, Shared shared, Slot<STAGES>& slot, Seat seat, auto meanwhile) {
-    constexpr bool EACH_COLUMN = B_SCALE_SEGMENT == 1;
-#pragma unroll 1
+    // A thread has two columns in every eight. Their scales are fetched under the wgmmas if registers allow.
+    constexpr int SHARING = greater(B_SCALE_SEGMENT, 8), COLUMN_SCALES = ceil_div(WIDTH, SHARING);
+    constexpr bool FETCH_EARLY = B_SCALE_SEGMENT > 1 || WIDTH / 4 <= SPARE_REGISTERS + EXTRA;
+#pragma unroll UNROLL
     for (int step = 0; step < steps; ++step, slot.next()) {
         shared.ring().wait_full(slot);
         const ScalesA a_scales = shared.a_scales(slot.stage);
         const ScalesB b_scales = shared.b_scales(slot.stage);
+        const auto fetch = [&](int i) -> Float2 {
+            if constexpr (B_SCALE_SEGMENT == 1) return load_shared<Float2>(b_scales.at(seat.column(4 * i)));
+            const float both = load_shared<float>(b_scales.at(i * SHARING));
+            return {both, both};
+        };
+        Float2 fetched[COLUMN_SCALES];
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) {
             float product[WIDTH / 2];
@@ -66,25 +74,18 @@ INLINE void multiply_scaled(Sums& sums, int steps, Shared shared, Slot<STAGES>& 
             issue<WIDTH>(product, shared, slot.stage, seat.slab_row(slab), false);
             wgmma_commit();
             if (slab == 0) meanwhile();
-
-            // Scales are combined while the product is in flight, as far as registers allow.
             const float upper = load_shared<float>(a_scales.at(seat.row(slab, 0)));
             const float lower = A_SCALE_SEGMENT == 1 ? load_shared<float>(a_scales.at(seat.row(slab, 2))) : upper;
-            constexpr int SEGMENTS = EACH_COLUMN ? 1 : ceil_div(WIDTH, B_SCALE_SEGMENT);
-            float segment_scale[SEGMENTS];
-            if constexpr (!EACH_COLUMN) {
+            if (FETCH_EARLY && slab == 0) {
 #pragma unroll
-                for (int i = 0; i < SEGMENTS; ++i) segment_scale[i] = load_shared<float>(b_scales.at(i * B_SCALE_SEGMENT));
+                for (int i = 0; i < COLUMN_SCALES; ++i) fetched[i] = fetch(i);
             }
             wgmma_wait<0>();
             pin_sums<WIDTH>(product);
-            if (!EACH_COLUMN && slab == SLABS - 1) shared.ring().release(slot.stage);
-
+            if (FETCH_EARLY && slab == SLABS - 1) shared.ring().release(slot.stage);
 #pragma unroll
             for (int i = 0; i < WIDTH / 2; i += 4) {
-                Float2 column;
-                if constexpr (EACH_COLUMN) column = load_shared<Float2>(b_scales.at(seat.column(i)));
-                else column.x = column.y = segment_scale[2 * i / B_SCALE_SEGMENT];
+                const Float2 column = FETCH_EARLY ? fetched[2 * i / SHARING] : fetch(i / 4);
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
                     const float scale = (j / 2 ? lower : upper) * (j % 2 ? column.y : column.x);
@@ -92,7 +93,7 @@ INLINE void multiply_scaled(Sums& sums, int steps, Shared shared, Slot<STAGES>& 
                 }
             }
         }
-        if constexpr (EACH_COLUMN) {
+        if constexpr (!FETCH_EARLY) {
             sync_warp();
             shared.ring().release(slot.stage);
         }

@@ -46,13 +46,30 @@ template <int EXTENT, int SEGMENT, int GRANULE> struct Scales {
 
     INLINE u32 at(int index) const { return address + u32(index) / SEGMENT * 4; }
 
-    INLINE void load(const float* scales, Shape::Strides strides, Range across, int k, int batch) const {
-        scales += batch * strides.batch + u32(k) / BLOCK_K * strides.along_k;
-        const int end = lesser(EXTENT, across.size());
-#pragma unroll 2
-        for (int index = thread_index() % 32 * SEGMENT; index < end; index += 32 * SEGMENT)
-            copy_async(at(index), scales + u32(across.begin + index) / GRANULE * strides.across);
-    }
+    // A lane's part in loading a tile's scales. One warp has a step's time for all of it, so little is left to compute.
+    struct Source {
+        static constexpr int COPIES = ceil_div(greater(COUNT, 1), 32);
+        const float* next[COPIES];
+        i64 step;
+
+        INLINE Source(const float* scales, Shape::Strides strides, Range across, int k, int batch) : step(strides.along_k) {
+            scales += batch * strides.batch + u32(k) / BLOCK_K * step;
+#pragma unroll
+            for (int i = 0; i < COPIES; ++i) {
+                const u32 index = lesser(across.begin + (32 * i + lane_index()) * SEGMENT, across.end - 1);
+                next[i] = scales + index / GRANULE * strides.across;
+            }
+        }
+
+        INLINE void load_step(Scales to) {
+            const u32 own = to.address + 4 * lane_index();
+#pragma unroll
+            for (int i = 0; i < COPIES; ++i) {
+                if (SCALE_MODE != 1 && (32 * (i + 1) <= COUNT || 32 * i + lane_index() < COUNT)) copy_async(own + 128 * i, next[i]);
+                next[i] += step;
+            }
+        }
+    };
 };
 
 using OperandA = Operand<A, BLOCK_M, A_MN_MAJOR, 128, CLUSTER_N>;

@@ -13,6 +13,8 @@ struct Common {
     i64 bias_stride;
     int groups;                // batch entries, groups, spans or listed problems
     int a_batches, b_batches;  // 1 where all groups share the operand
+    int prefetch_steps;        // of weights, sent to L2 while the previous kernel finishes
+    int lead_steps;            // the next kernel may start when a tile has this many left to load
 };
 
 // PROBLEMS is 1 unless the call is a list.
@@ -46,6 +48,7 @@ struct Seat {
     INLINE int column(int entry) const { return entry / 4 * 8 + lane % 4 * 2 + entry % 2; }
 };
 
+INLINE int lane_index() { return u32(thread_index()) % 32; }
 INLINE int cluster_rank() { return u32(block_index()) % CLUSTER; }
 
 // Named barriers, one of each for every consumer warpgroup. 0 is sync_block().

@@ -12,6 +12,7 @@ struct Range {
 struct Work {
     Range rows, columns, depth;
     int problem, a_batch, b_batch, out_batch;
+    bool weights_read_once;
 
     INLINE int steps() const { return ceil_div(depth.size(), BLOCK_K); }
 };
@@ -22,12 +23,16 @@ INLINE Range clamped(int begin, int end, int limit) {
     return {begin, clamp(end, begin, limit)};
 }
 
-INLINE Work group_work(const Params& p, int group) {
+// Where all lanes ask for the same group, a shuffle tells the compiler so, and the tile stays in uniform registers.
+template <bool UNIFORM = true> INLINE Work group_work(const Params& p, int group) {
     const int problem = GROUPING == Grouping::list ? group : 0;
     const Shape& shape = p.shape[problem];
     Work work = {{0, ROWS ? ROWS : shape.rows}, {0, COLUMNS ? COLUMNS : shape.columns}, {0, DEPTH ? DEPTH : shape.depth}, problem};
     Range& tokens = SWAPPED ? work.columns : work.rows;
-    const auto table = [&](int index) { return load_global(p.group_table + index); };
+    const auto table = [&](int index) {
+        const int entry = load_global(p.group_table + index);
+        return UNIFORM ? shuffle(entry, 0) : entry;
+    };
     int batch = group;
     if constexpr (GROUPING == Grouping::offsets) {
         // One group more than the caller's takes the rows past the last offset and, having no depth, zeroes them.
@@ -64,6 +69,7 @@ INLINE Work tile_of(Work work, u32 index) {
     const u32 band = index / across / BAND, within = index - band * BAND * across;
     const u32 height = lesser<u32>(BAND, down - band * BAND);
     const u32 row = band * BAND + within % height, column = band % 2 ? across - 1 - within / height : within / height;
+    work.weights_read_once = (SWAPPED ? across : down) == 1;
     work.rows.begin += (row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M;
     if constexpr (WIDTH_STEP < BLOCK_N) {
         // Tiles of equal width: a sliver would wait on its weights with nothing to compute.
@@ -87,7 +93,7 @@ struct Scheduler {
 
     // Groups of unequal size are looked at 32 at a time, a lane each.
     int window = -32;
-    u32 window_begin = 0, window_end = 0, lane_end = 0;
+    u32 lane_begin = 0, lane_end = 0;
 
     INLINE bool next(const Params& p, Work& tile) {
         u32 group, first;
@@ -96,13 +102,13 @@ struct Scheduler {
             group = patch / each, first = group * each;
             if (group >= p.common.groups) return false;
         } else {
-            while (patch >= window_end) {
+            u32 ahead;
+            while (!(ahead = ballot(patch < lane_end))) {
                 if ((window += 32) >= p.common.groups) return false;
                 count_window(p);
             }
-            const int lane = lowest_set_bit(ballot(patch < lane_end));
-            const u32 before = shuffle(lane_end, greater(lane - 1, 0));
-            group = window + lane, first = lane ? before : window_begin;
+            const int lane = lowest_set_bit(ahead);
+            group = shuffle(window + lane, 0), first = shuffle(shuffle(lane_begin, lane), 0);
         }
         tile = tile_of(group_work(p, group), patch - first);
         patch += u32(block_count()) / CLUSTER;
@@ -110,15 +116,15 @@ struct Scheduler {
     }
 
     INLINE void count_window(const Params& p) {
-        const int lane = thread_index() % 32;
-        u32 count = window + lane < p.common.groups ? patches(group_work(p, window + lane)) : 0;
+        const int lane = lane_index();
+        const u32 own = window + lane < p.common.groups ? patches(group_work<false>(p, window + lane)) : 0;
+        u32 so_far = own;
 #pragma unroll
         for (int distance = 1; distance < 32; distance *= 2) {
-            const u32 below = shuffle_up(count, distance);
-            if (lane >= distance) count += below;
+            const u32 below = shuffle_up(so_far, distance);
+            if (lane >= distance) so_far += below;
         }
-        window_begin = window_end;
-        lane_end = window_begin + count;
-        window_end = shuffle(lane_end, 31);
+        lane_end = shuffle(lane_end, 31) + so_far;
+        lane_begin = lane_end - own;
     }
 };

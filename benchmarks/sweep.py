@@ -17,7 +17,7 @@ from benchmarks.measure import SUITES, plan_of
 from jitkern.gemm import cost
 from jitkern.gemm.config import Config, legal_configs
 from jitkern.gemm.launch import specialise
-from jitkern.gemm.problem import Load, Traits
+from jitkern.gemm.problem import Load, Problem, Traits
 from jitkern.runtime.device import H100_SMS
 from jitkern.runtime.plan import compile_missing
 from jitkern.runtime.selection import force
@@ -27,6 +27,7 @@ def ranked_on(suite: str, spec: dict[str, Any]) -> tuple[str, Traits, Load]:
     """The operation that a case calls, and what the cost model sees of it."""
     case = SUITES[suite](**spec)
     plan = plan_of(case.contenders["jitkern"](case.inputs(torch.device("meta"))))
+    assert isinstance(plan.problem, Problem)
     return plan.operation, plan.problem.traits, plan.problem.load
 
 

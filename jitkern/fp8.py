@@ -37,6 +37,9 @@ class Fp8:
     def device(self) -> torch.device:
         return self.values.device
 
+    def numel(self) -> int:
+        return self.values.numel()
+
     @property
     def mT(self) -> "Fp8":
         scales = self.scales.mT if self.scales.dim() >= 2 else self.scales

@@ -149,8 +149,9 @@ enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12F0000000000
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-INLINE void tma_prefetch(const TensorMap& map, Coordinates at) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), AT(at));
+INLINE void tma_prefetch(const TensorMap& map, Coordinates at, Eviction eviction = Eviction::normal) {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;"
+                 ::"l"(&map), AT(at), "l"(u64(eviction)));
 }
 
 INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, Eviction eviction = Eviction::normal) {

@@ -15,6 +15,7 @@ struct e5m2 { u8 bits; };
 
 struct alignas(8) Float2 { float x, y; };
 struct alignas(16) Float4 { float x, y, z, w; };
+struct alignas(8) Words2 { u32 word[2]; };
 struct alignas(16) Words4 { u32 word[4]; };
 struct alignas(64) TensorMap { u64 opaque[16]; };
 

@@ -11,9 +11,9 @@ from jitkern.gemm.launch import A_SCALES, B_SCALES, BIAS, OUT, TABLE, A, B, desc
 from jitkern.gemm.operands import Copy, Matrix, Operand, Output
 from jitkern.gemm.problem import Problem
 from jitkern.runtime.arguments import check_disjoint, span
-from jitkern.runtime.device import Device, Target
+from jitkern.runtime.device import Target
 from jitkern.runtime.integers import INT64_MAX, check_limit
-from jitkern.runtime.launch import bind
+from jitkern.runtime.launch import Bound
 from jitkern.runtime.memo import signature
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
@@ -99,11 +99,10 @@ def reference_call(product: Product, compute: Callable[..., None]) -> Call:
 
 
 def kernel_call(
-    product: Product, plan: Plan, device: Device, inputs: dict[int, torch.Tensor], out: torch.Tensor | None
+    product: Product, plan: Plan, run: Bound, inputs: dict[int, torch.Tensor], out: torch.Tensor | None
 ) -> Call:
     """`inputs` and `out` are examples, read only for their sizes."""
-    run = bind(plan.launches[0], device)
-    shape, dtype, where = product.out.shape, product.out.dtype, product.a.device
+    (shape, strides, dtype, _), where = product.out, product.a.device
     scaled, workspace, repeats = product.problem.traits.scaled, plan.workspace, product.repeats
     a_copy, b_copy = product.a.copy, product.b.copy
     simple = not (a_copy or b_copy or repeats)
@@ -113,7 +112,7 @@ def kernel_call(
         a: Any, b: Any, bias: torch.Tensor | None, table: torch.Tensor | None, out: torch.Tensor | None
     ) -> torch.Tensor:
         if out is None:
-            out = torch.empty(shape, dtype=dtype, device=where)
+            out = torch.empty_strided(shape, strides, dtype=dtype, device=where)
         else:
             mark_modified((out,))
         target = out.data_ptr()

@@ -15,7 +15,7 @@ STEP_BYTES = 128  # of K in a stage: one swizzle span, and for FP8 one scale blo
 HALF_SHARED_BYTES = (MAX_SHARED_BYTES - 1024) // 2  # each resident block reserves 1 KB
 
 # Registers of a producer and of a consumer thread, by the number of consumer warpgroups.
-_REGISTERS = {1: (0, 0), 2: (40, 232), 3: (32, 160)}
+_REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,8 @@ class Resources(NamedTuple):
     b: Form
     a_segment: int
     b_segment: int
-    b_swizzle: int
+    a_strip: int
+    b_strip: int
     width_step: int
     out_transposed: bool
     piece_n: int
@@ -91,15 +92,18 @@ def resources(traits: Traits, config: Config) -> Resources:
         b=b,
         a_segment=a_segment,
         b_segment=b_segment,
-        b_swizzle=widest_swizzle(config.block_n * 2) if b.mn_major else 128,
+        a_strip=_strip(a, config.block_m),
+        b_strip=_strip(b, config.block_n),
         width_step=_width_step(traits, config),
         out_transposed=(traits.order == Order.column_major) != config.swapped,
         piece_n=piece_n,
         staged_pieces=staged_pieces,
         epilogue_bytes=epilogue_bytes,
         shared_bytes=ring_bytes + config.consumers * epilogue_bytes,
-        threads=128 * config.consumers + (128 if rebalanced else 64 if traits.scaled else 32),
-        registers=_REGISTERS[config.consumers] if rebalanced else (0, 0),
+        threads=128 * config.consumers + (128 if rebalanced else 96 if traits.scaled else 64),
+        registers=((24, 240) if config.consumers == 2 and not traits.scaled else _REGISTERS[config.consumers])
+        if rebalanced
+        else (0, 0),
         spare_registers=_tile_registers(config, halved) - _live_registers(traits, config),
         resident_blocks=2 if halved else 1,
     )
@@ -201,6 +205,11 @@ def _fits_half(traits: Traits, config: Config) -> bool:
 
 def _staged(traits: Traits, config: Config) -> bool:
     return traits.order != Order.strided and config.split == 1
+
+
+def _strip(form: Form, block: int) -> int:
+    """The rows or columns of one box of a tile at the edge. Along contiguous memory, that is a swizzled panel."""
+    return widest_swizzle(block * 2) // 2 if form.mn_major else 16 if block <= 64 else 32
 
 
 def _piece_n(traits: Traits, config: Config) -> int:

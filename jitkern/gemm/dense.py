@@ -14,16 +14,19 @@ from jitkern.gemm.cost import rounded
 from jitkern.gemm.mixed import needs_quantizing, plan_with_quantize, result_dtype
 from jitkern.gemm.operands import OUT_TYPES, Matrix, read_operands, read_output
 from jitkern.gemm.problem import Activation, Grouping, Load, Problem, Traits
+from jitkern.gemm.shortcut import Shortcut, shortcut_for
 from jitkern.quantize import quantize
 from jitkern.reference import gemm as reference
 from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.device import resolve
+from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import warm_key
 
-_calls: Memo[Call] = Memo()
+_calls: Memo[tuple[Call, Shortcut | None]] = Memo()
+_shortcuts: Memo[Shortcut] = Memo()  # the last one used for each hint
 
 
 def gemm(
@@ -40,20 +43,21 @@ def gemm(
 
     Layouts are read from the strides, so `gemm(x, w.T)` copies nothing. `accumulate` adds the result to `out`.
     """
-    key = (
-        matrix_signature(a),
-        matrix_signature(b),
-        bias is None or signature(bias),
-        signature(out),
-        activation,
-        accumulate,
-        out_dtype,
-        warm_key(),
-    )
     try:
-        call = _calls[key]
-    except (KeyError, TypeError):  # an unhashable argument is a wrong one, which validation explains
-        call = _calls.remember(key, _prepare(a, b, bias, activation, out, accumulate, out_dtype))
+        hint = (a.numel(), b.numel(), activation, accumulate, out_dtype, bias is None, out is None, warm_key())
+        shortcut = _shortcuts.get(hint)
+    except (AttributeError, TypeError):  # a wrong argument, which validation explains
+        hint, shortcut = None, None
+    if shortcut is not None and (result := shortcut(a, b, bias, out)) is not None:
+        return result
+
+    key = (matrix_signature(a), matrix_signature(b), signature(bias), signature(out), hint)
+    try:
+        call, shortcut = _calls[key]
+    except (KeyError, TypeError):
+        call, shortcut = _calls.remember(key, _prepare(a, b, bias, activation, out, accumulate, out_dtype))
+    if shortcut is not None:
+        _shortcuts.remember(hint, shortcut)
     if torch.is_grad_enabled() and (
         a.requires_grad
         or b.requires_grad
@@ -81,18 +85,23 @@ def _plan(
     return product.plan(resolve("gemm", product.a.device)[1])
 
 
-def _prepare(a: Any, b: Any, bias: Any, activation: Any, out: Any, accumulate: bool, out_dtype: Any) -> Call:
+def _prepare(
+    a: Any, b: Any, bias: Any, activation: Any, out: Any, accumulate: bool, out_dtype: Any
+) -> tuple[Call, Shortcut | None]:
     if needs_quantizing(a, b):
         options = {"activation": activation, "accumulate": accumulate, "out_dtype": result_dtype(a, out, out_dtype)}
-        return lambda a, b, bias, _, out: gemm(quantize(a), b, bias=bias, out=out, **options)
+        return lambda a, b, bias, _, out: gemm(quantize(a), b, bias=bias, out=out, **options), None
     product = _validate(a, b, bias, activation, out, accumulate, out_dtype)
     device, target = resolve("gemm", product.a.device)
     if device is not None and (plan := product.plan(target)).launches:
-        return kernel_call(product, plan, device, by_slot(a, b, bias, None), out)
+        run = bind(plan.launches[0], device)
+        return kernel_call(product, plan, run, by_slot(a, b, bias, None), out), shortcut_for(
+            product, run, a, b, bias, out
+        )
     return reference_call(
         product,
         lambda a, b, bias, _, out: reference.gemm(a, b, out, bias=bias, activation=activation, accumulate=accumulate),
-    )
+    ), None
 
 
 def _validate(

@@ -21,6 +21,7 @@ from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.checks import check_offsets, check_range
 from jitkern.runtime.device import resolve
 from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.selection import declare_operation
@@ -141,7 +142,7 @@ def _prepare(
             reference.grouped_gemm(a, b, out, **{name: table}, accumulate=accumulate)
 
     if device is not None and (plan := product.plan(target)).launches:
-        call = kernel_call(product, plan, device, by_slot(a, b, None, table), out)
+        call = kernel_call(product, plan, bind(plan.launches[0], device), by_slot(a, b, None, table), out)
     else:
         call = reference_call(product, in_torch)
     checked = settings().check and name is not None and not table.is_meta

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from jitkern.gemm.config import STEP_BYTES, Config, Resources, resources
-from jitkern.gemm.problem import Form, Grouping, Problem, Strides, Traits
+from jitkern.gemm.problem import Form, Grouping, Order, Problem, Strides, Traits
 from jitkern.runtime.integers import INT32_MAX, check_limit
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.launch import Launch
@@ -20,12 +20,12 @@ BIAS, TABLE = 0, 1
 A, B, OUT, A_SCALES, B_SCALES = range(2, 7)
 SLOTS_PER_PROBLEM = 5
 
-LIST_CAPACITY = 64  # problems whose descriptors fit one kernel's parameters
+LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 
-_PREFETCH_BYTES = 65536  # for each block: about what memory delivers in the gap between two kernels
+_PREFETCH_BYTES = 96 * 1024  # for each block: about what memory delivers in the gap between two kernels
 _LEAD_STEPS = 4
 
-EXPERIMENT = {"STORE_FIRST": False, "SCALE_MODE": 0, "UNROLL": 1, "EXTRA": 0}
+EXPERIMENT = {"UNROLL": 4, "TURNS": 1, "AHEAD": True, "PIN": True}
 RUN: dict[str, int] = {}
 
 
@@ -90,11 +90,13 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "STAGES": config.stages,
             "A_MN_MAJOR": needs.a.mn_major,
             "B_MN_MAJOR": needs.b.mn_major,
-            "B_SWIZZLE": needs.b_swizzle,
+            "A_STRIP": needs.a_strip,
+            "B_STRIP": needs.b_strip,
             "A_SCALE_GRANULE": needs.a.granule or 1,
             "B_SCALE_GRANULE": needs.b.granule or 1,
             "A_SCALE_SEGMENT": needs.a_segment,
             "B_SCALE_SEGMENT": needs.b_segment,
+            "OUT_DENSE": traits.order != Order.strided,
             "OUT_TRANSPOSED": needs.out_transposed,
             "PIECE_N": needs.piece_n,
             "STAGED_PIECES": needs.staged_pieces,
@@ -104,7 +106,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "SPARE_REGISTERS": needs.spare_registers,
             **EXPERIMENT,
         },
-        parameters=Parameters(3 * capacity, 3 * capacity + 2, (Shape,) * capacity + (Common,)),
+        parameters=Parameters(5 * capacity, 3 * capacity + 2, (Shape,) * capacity + (Common,)),
         threads=needs.threads,
         shared_bytes=needs.shared_bytes,
         cluster=config.cluster,
@@ -121,10 +123,10 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
     listed = first.traits.grouping == Grouping.list
     spare = LIST_CAPACITY - len(problems) if listed else 0
     entries = [_entry(problem, config, needs) for problem in problems]
-    a_maps, b_maps, out_maps, shapes = zip(*entries, *entries[:1] * spare, strict=True)
+    *maps, shapes = zip(*entries, *entries[:1] * spare, strict=True)
 
     offsets = [SLOTS_PER_PROBLEM * position for position in (*positions, *(positions[0],) * spare)]
-    roles = (B, A, OUT, OUT, B_SCALES, A_SCALES) if config.swapped else (A, B, OUT, OUT, A_SCALES, B_SCALES)
+    roles = (B, A, B, A, OUT, OUT, B_SCALES, A_SCALES) if config.swapped else (A, B, A, B, OUT, OUT, A_SCALES, B_SCALES)
     slots = (*[role + offset for role in roles for offset in offsets], BIAS, TABLE)
 
     a, b = (first.b, first.a) if config.swapped else (first.a, first.b)
@@ -132,12 +134,9 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
     blocks = min(patches, sms // config.cluster) * config.cluster
     # Bytes bound a product whose weights are read once, and they can flow across the border between kernels. The
     # next kernel is let in early only where all blocks end together, or it would crowd onto the SMs that end first.
-    streams = first.m <= (config.block_n * config.cluster_n if config.swapped else config.block_m * config.cluster_m)
-    prefetch = (
-        max(2, _PREFETCH_BYTES // STEP_BYTES // (config.block_m if config.swapped else config.block_n))
-        if streams
-        else 2
-    )
+    weights, tokens = (config.block_m, config.block_n) if config.swapped else (config.block_n, config.block_m)
+    streams = first.m <= tokens * (config.cluster_n if config.swapped else config.cluster_m)
+    prefetch = max(8 if first.m <= 64 else 4, _PREFETCH_BYTES // STEP_BYTES // max(weights, tokens)) if streams else 0
     lead = _LEAD_STEPS if patches * config.cluster <= sms else 0
     common = Common(
         first.bias_stride,
@@ -147,7 +146,7 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
         RUN.get("p", prefetch),
         RUN.get("l", lead),
     )
-    return Launch(kernel, blocks, slots, a_maps + b_maps + out_maps, (*shapes, common))
+    return Launch(kernel, blocks, slots, sum(maps, ()), (*shapes, common))
 
 
 def _most_patches(problem: Problem, config: Config) -> int:
@@ -156,13 +155,14 @@ def _most_patches(problem: Problem, config: Config) -> int:
     return config.patches(problem.m, problem.n) * problem.groups
 
 
-def _entry(problem: Problem, config: Config, needs: Resources) -> tuple[TensorMap, TensorMap, TensorMap, Shape]:
+def _entry(problem: Problem, config: Config, needs: Resources) -> tuple[Any, ...]:
+    """A problem's five tensor maps and its Shape."""
     traits, _, rows, columns, depth, groups, a, b, (row_stride, column_stride, batch_stride), _ = problem
     check_limit("the largest of M, N and K", max(rows, columns, depth), RAGGED_ROWS)
     if config.swapped:
         a, b, rows, columns, row_stride, column_stride = b, a, columns, rows, column_stride, row_stride
-    a_map = _operand_map(needs.a, a, rows, depth, config.block_m, 128, config.cluster_n)
-    b_map = _operand_map(needs.b, b, columns, depth, config.block_n, needs.b_swizzle, config.cluster_m)
+    a_map, a_strips = _operand_maps(needs.a, a, rows, depth, config.block_m, needs.a_strip, config.cluster_n)
+    b_map, b_strips = _operand_maps(needs.b, b, columns, depth, config.block_n, needs.b_strip, config.cluster_m)
     batches, size = groups if batch_stride else 1, traits.out_dtype.itemsize
     if not needs.staged_pieces:
         out_map = a_map  # never used
@@ -171,14 +171,20 @@ def _entry(problem: Problem, config: Config, needs: Resources) -> tuple[TensorMa
     else:
         out_map = _map(traits.out_dtype, columns, row_stride, batches, batch_stride, needs.piece_n * size, 64)
     shape = Shape(row_stride, column_stride, batch_stride, *a.scales, *b.scales, rows, columns, depth)
-    return a_map, b_map, out_map, shape
+    return a_map, b_map, a_strips, b_strips, out_map, shape
 
 
-def _operand_map(
-    form: Form, strides: Strides, extent: int, depth: int, block: int, swizzle: int, sharers: int
-) -> TensorMap:
-    inner, box_rows = (extent, STEP_BYTES // form.dtype.itemsize) if form.mn_major else (depth, block)
-    return _map(form.dtype, inner, strides.pitch, strides.batches, strides.batch, swizzle, box_rows // sharers)
+def _operand_maps(
+    form: Form, strides: Strides, extent: int, depth: int, block: int, strip: int, sharers: int
+) -> tuple[TensorMap, TensorMap]:
+    """For a block's share of a whole tile, and for a strip of one."""
+    layout, size = (strides.pitch, strides.batches, strides.batch), form.dtype.itemsize
+    if form.mn_major:
+        panels = _map(form.dtype, extent, *layout, strip * size, STEP_BYTES // size // sharers)
+        return panels, panels
+    return _map(form.dtype, depth, *layout, STEP_BYTES, block // sharers), _map(
+        form.dtype, depth, *layout, STEP_BYTES, strip
+    )
 
 
 @lru_cache(maxsize=16384)

@@ -28,7 +28,7 @@ _Call = Callable[[Sequence[Any], Sequence[Any], Sequence[torch.Tensor] | None], 
 _calls: Memo[_Call] = Memo(256)  # few, because a key and its descriptors grow with the list
 
 
-class _Listing(NamedTuple):
+class Listing(NamedTuple):
     problems: list[Problem]
     outputs: list[Output]
     copies: dict[str, Copy]
@@ -71,7 +71,7 @@ def listed_gemm(a: Sequence[Matrix], b: Any, out: Any, accumulate: bool, out_dty
 
 
 def plan_listed(a: Sequence[Matrix], b: Any, out: Any, accumulate: bool, out_dtype: torch.dtype | None) -> Plan:
-    listing = _validate(a, b, _outputs(a, b, out), accumulate, out_dtype)
+    listing = validate_list(a, b, _outputs(a, b, out), accumulate, out_dtype)
     return listing.plan(resolve("grouped_gemm", listing.device)[1])
 
 
@@ -84,9 +84,9 @@ def _outputs(a: Sequence[Matrix], b: object, out: object) -> Sequence[torch.Tens
     return None if out is None else list(outs)
 
 
-def _validate(
+def validate_list(
     a: Sequence[Any], b: Sequence[Any], outs: Sequence[Any] | None, accumulate: bool, out_dtype: Any
-) -> _Listing:
+) -> Listing:
     problems, outputs, devices = [], [], []
     copies: dict[str, Copy] = {}
     for i, pair in enumerate(zip(a, b, strict=True)):
@@ -104,11 +104,11 @@ def _validate(
         problems.append(Problem(traits, Load(*sizes), *sizes, left.strides(), right.strides(), strides))
         outputs.append(output)
         copies |= {name: operand.copy for name, operand in zip(names, (left, right), strict=True) if operand.copy}
-    return _Listing(problems, outputs, copies, devices[0] if devices else torch.device("meta"))
+    return Listing(problems, outputs, copies, devices[0] if devices else torch.device("meta"))
 
 
 def _prepare(a: Sequence[Any], b: Sequence[Any], outs: Sequence[Any] | None, accumulate: bool, out_dtype: Any) -> _Call:
-    listing = _validate(a, b, outs, accumulate, out_dtype)
+    listing = validate_list(a, b, outs, accumulate, out_dtype)
     _, outputs, copies, where = listing
     device, target = resolve("grouped_gemm", where)
     plan = listing.plan(target)

@@ -1,9 +1,10 @@
 """The table behind a warm call: from what validation read to the call that it prepared."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 Value = TypeVar("Value")
 
@@ -19,6 +20,14 @@ class Memo(dict[Hashable, Value]):
             self.clear()
         self[key] = value
         return value
+
+
+def guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """One native call, for the hottest paths, that says whether tensors are like these in all but their addresses.
+
+    It compares type, device, dtype, shape, strides and requires_grad, and says no to a tensor that is passed twice.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def signature(tensor: Any) -> Any:

@@ -20,6 +20,10 @@ INLINE void start_sums(Sums& sums, const Params& p, const Work& tile, Seat seat)
 
 // A thread's view of the output tile in global memory, four sums at a time.
 struct Output {
+    // TMA adds float32 by itself. It would round a 16-bit sum twice, so there the old value is read.
+    static constexpr bool READS_OLD = ACCUMULATE && !(STAGED && same_type<Out, f32>);
+    static constexpr bool FINISHES = READS_OLD || ACTIVATION != Activation::none;
+
     Out* first;
     i64 row_stride, column_stride;
     int rows, columns;
@@ -27,7 +31,8 @@ struct Output {
     INLINE Output(const Params& p, const Work& tile, Seat seat) {
         const Shape& shape = p.shape[tile.problem];
         const int row = tile.rows.begin + seat.row(0, 0), column = tile.columns.begin + seat.column(0);
-        row_stride = shape.out_row_stride, column_stride = shape.out_column_stride;
+        row_stride = OUT_DENSE && OUT_TRANSPOSED ? 1 : shape.out_row_stride;
+        column_stride = OUT_DENSE && !OUT_TRANSPOSED ? 1 : shape.out_column_stride;
         first = p.out[tile.problem] + tile.out_batch * shape.out_batch_stride + row * row_stride + column * column_stride;
         rows = tile.rows.end - row, columns = tile.columns.end - column;
     }
@@ -40,11 +45,10 @@ struct Output {
         }
     }
 
-    // TMA adds float32 by itself. It would round a 16-bit sum twice, so there the old value is read.
     INLINE void finish(float* four, int slab, int entry) const {
 #pragma unroll
         for (int j = 0; j < 4; ++j) four[j] = activate(four[j]);
-        if constexpr (ACCUMULATE && !(STAGED && same_type<Out, f32>)) {
+        if constexpr (READS_OLD) {
             Out old[4] = {};
             visit(slab, entry, [&](int j, Out* address) { old[j] = load_global(address); });
 #pragma unroll
@@ -130,69 +134,68 @@ template <typename T> struct Outbox {
         }
     }
 
-    INLINE void send_next(const Params& p, Shared shared, Seat seat) {
-        if (next_round == ROUNDS) return;
-#pragma unroll
-        for (int round = 0; round < ROUNDS; ++round)
-            if (round == next_round) send(round, p, shared, seat);
-        ++next_round;
-    }
+    INLINE bool empty() const { return next_round == ROUNDS; }
 
-    INLINE void send_rest(const Params& p, Shared shared, Seat seat) {
-#pragma unroll
-        for (int round = 0; round < ROUNDS; ++round)
-            if (round >= next_round) send(round, p, shared, seat);
-        next_round = ROUNDS;
-    }
-
-    INLINE void send(int round, const Params& p, Shared shared, Seat seat) const {
-        const auto for_each_piece = [&](auto body) {
-#pragma unroll
-            for (int i = 0; i < STAGED_PIECES; ++i)
-                if (const int piece = round * STAGED_PIECES + i; piece < PIECES)
-                    body(piece, Piece{shared.epilogue(seat.warpgroup) + i * Piece::BYTES});
-        };
+    INLINE void send_round(const Params& p, Shared shared, Seat seat) {
+        const auto buffer = [&](int i) { return Piece{shared.epilogue(seat.warpgroup) + i * Piece::BYTES}; };
         if (seat.warp == 0) tma_wait_read<0>();
         named_sync(STAGING_BARRIER + seat.warpgroup, 128);
-        for_each_piece([&](int piece, Piece buffer) { write(words[piece], buffer, seat); });
+#pragma unroll
+        for (int i = 0; i < STAGED_PIECES; ++i) write(words[i], buffer(i), seat);
         fence_async_proxy();
         named_sync(STAGING_BARRIER + seat.warpgroup, 128);
         if (seat.warp == 0 && elect_one()) {
-            for_each_piece([&](int piece, Piece buffer) { store(piece, buffer, p.d[tile.problem], seat); });
+            const int first = next_round * STAGED_PIECES;
+#pragma unroll 1
+            for (int i = 0; i < lesser(STAGED_PIECES, PIECES - first); ++i) store(first + i, buffer(i), p.d[tile.problem], seat);
             tma_commit();
         }
+        ++next_round;
+        // Registers have no run-time index, so the next round's pieces move to the front.
+#pragma unroll
+        for (int piece = STAGED_PIECES; piece < PIECES; ++piece)
+#pragma unroll
+            for (int i = 0; i < WORDS; ++i) words[piece - STAGED_PIECES][i] = words[piece][i];
     }
 
+    // A step along a swizzled row flips address bits, and one of 8 rows adds, so a thread computes one address.
     static INLINE void write(const u32* from, Piece buffer, Seat seat) {
         const int top = 16 * seat.warp, lane = seat.lane;
+        const auto moved = [](u32 address, int rows, int columns) {
+            return (address ^ columns * sizeof(T)) + rows * Piece::PANEL_COLUMNS * sizeof(T);
+        };
+        if constexpr (NARROW) {
+            const u32 own = OUT_TRANSPOSED ? buffer.at(lane / 16 * 8 + lane % 8, top + lane / 8 % 2 * 8)
+                                           : buffer.at(top + lane % 16, lane / 16 * 8);
 #pragma unroll
-        for (int i = 0; i < WORDS; i += NARROW ? 4 : 2) {
-            if constexpr (NARROW) {
-                const u32 address = OUT_TRANSPOSED ? buffer.at(4 * i + lane / 16 * 8 + lane % 8, top + lane / 8 % 2 * 8)
-                                                   : buffer.at(top + lane % 16, 4 * i + lane / 16 * 8);
-                store_matrices<OUT_TRANSPOSED>(address, from[i], from[i + 1], from[i + 2], from[i + 3]);
-            } else {
-                const int row = top + lane / 4 + i / 2 % 2 * 8, column = seat.column(i);
+            for (int i = 0; i < WORDS; i += 4)
+                store_matrices<OUT_TRANSPOSED>(OUT_TRANSPOSED ? moved(own, 4 * i, 0) : moved(own, 0, 4 * i),
+                                               from[i], from[i + 1], from[i + 2], from[i + 3]);
+        } else {
+            const int row = top + lane / 4, column = seat.column(0);
+#pragma unroll
+            for (int i = 0; i < WORDS; i += 2) {
+                const int down = i / 2 % 2 * 8, along = i / 4 * 8;
                 if constexpr (OUT_TRANSPOSED) {
-                    store_shared(buffer.at(column, row), from[i]);
-                    store_shared(buffer.at(column + 1, row), from[i + 1]);
+                    store_shared(moved(buffer.at(column, row), along, down), from[i]);
+                    store_shared(moved(buffer.at(column + 1, row), along, down), from[i + 1]);
                 } else {
-                    store_shared(buffer.at(row, column), Float2{float_from_bits(from[i]), float_from_bits(from[i + 1])});
+                    store_shared(moved(buffer.at(row, column), down, along), Words2{from[i], from[i + 1]});
                 }
             }
         }
     }
 
-    INLINE void store(int piece, Piece buffer, const TensorMap& map, Seat seat) const {
+    INLINE void store(u32 piece, Piece buffer, const TensorMap& map, Seat seat) const {
         const Range rows = {tile.rows.begin + seat.slab_row(piece / PER_SLAB), tile.rows.end};
-        const Range columns = {tile.columns.begin + piece % PER_SLAB * PIECE_N, tile.columns.end};
+        const Range columns = {tile.columns.begin + int(piece % PER_SLAB) * PIECE_N, tile.columns.end};
         if (rows.size() <= 0 || columns.size() <= 0) return;
         const Range inner = OUT_TRANSPOSED ? rows : columns, outer = OUT_TRANSPOSED ? columns : rows;
 #pragma unroll
         for (int panel = 0; panel < Piece::PANELS; ++panel) {
             const Coordinates origin = ragged(inner.begin + panel * Piece::PANEL_COLUMNS, outer.begin, outer.end, tile.out_batch);
             if constexpr (ACCUMULATE && !NARROW) tma_add(buffer.box(panel), map, origin);
-            else tma_store(buffer.box(panel), map, origin, STORE_FIRST ? Eviction::first : Eviction::normal);
+            else tma_store(buffer.box(panel), map, origin);
         }
     }
 };

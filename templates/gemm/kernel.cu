@@ -11,39 +11,52 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/mainloop.cuh"
 
-// L2 is coherent, so a prefetch is right even while the previous kernel still writes the weights.
-INLINE void prefetch_weights(const Params& p) {
-    Work tile;
-    if (GROUPING != Grouping::batch || !Scheduler().next(p, tile)) return;
-#pragma unroll 1
-    for (int step = 0; step < lesser(tile.steps(), p.common.prefetch_steps); ++step) {
-        const Range depth = {tile.depth.begin + step * BLOCK_K, tile.depth.end};
-        if constexpr (SWAPPED) OperandA::prefetch(p.a[0], tile.rows, depth, tile.a_batch);
-        else OperandB::prefetch(p.b[0], tile.columns, depth, tile.b_batch);
-    }
+INLINE Boxes boxes_of(bool weights, const Params& p, Shared shared, const Work& tile) {
+    const int i = tile.problem;
+    return weights == SWAPPED ? shared.a(0).boxes(p.a[i], p.a_strip[i], tile.rows, tile.depth, tile.a_batch)
+                              : shared.b(0).boxes(p.b[i], p.b_strip[i], tile.columns, tile.depth, tile.b_batch);
 }
 
-INLINE void load_operands(const Params& p, Shared shared) {
+// L2 is coherent, so a prefetch is right even while the previous kernel still writes the weights.
+INLINE void prefetch(bool weights, const Params& p, Shared shared) {
+    Work tile;
+    if (GROUPING != Grouping::batch || !Scheduler().next(p, tile)) return;
+    Boxes boxes = boxes_of(weights, p, shared, tile);
+    prefetch_map(*boxes.map);
+#pragma unroll 1
+    for (int left = weights ? lesser(tile.steps(), p.common.prefetch_steps) : 0; left > 0; --left, boxes.next_step())
+        boxes.for_each([&](Coordinates at, u32) { tma_prefetch(*boxes.map, at); });
+}
+
+// A warp for each operand: one that issued both would take longer over a step than a small tile's wgmmas do.
+INLINE void load_operand(bool weights, const Params& p, Shared shared) {
     Slot<STAGES> slot;
     Scheduler scheduler;
     for (Work tile; scheduler.next(p, tile);) {
-        const Eviction weights = tile.weights_read_once ? Eviction::first : Eviction::normal;
-        const Eviction for_a = SWAPPED ? weights : Eviction::normal, for_b = SWAPPED ? Eviction::normal : weights;
+        Boxes boxes = boxes_of(weights, p, shared, tile);
+        const Eviction eviction = weights && tile.weights_read_once ? Eviction::first : Eviction::normal;
+        const int lead = weights ? p.common.lead_steps : 0;
 #pragma unroll 1
-        for (Range depth = tile.depth; depth.size() > 0; depth.begin += BLOCK_K, slot.next()) {
+        for (int left = tile.steps(); left > 0; --left, slot.next(), boxes.next_step()) {
             shared.ring().wait_empty(slot);
-            if (elect_one()) {
-                const u32 full = shared.ring().full(slot.stage);
-                barrier_arrive_expecting(full, Shared::STAGE_BYTES);
-                shared.a(slot.stage).load(p.a[tile.problem], tile.rows, depth, tile.a_batch, full, for_a);
-                shared.b(slot.stage).load(p.b[tile.problem], tile.columns, depth, tile.b_batch, full, for_b);
-            }
+            const u32 full = shared.ring().full(slot.stage);
+            if (elect_one()) barrier_arrive_expecting(full, boxes.bytes);
+            boxes.for_each([&](Coordinates at, u32 address) {
+                address += slot.stage * Shared::STAGE_BYTES;
+                if (boxes.multicast) {
+                    if (elect_one()) tma_load_multicast(address, *boxes.map, at, full, 0b11, eviction);
+                } else if (elect_one()) {
+                    tma_load(address, *boxes.map, at, full, eviction);
+                }
+            });
             // No sooner, so that the next kernel's prefetch fills the gap between the two and competes with neither.
-            if (depth.size() <= p.common.lead_steps * BLOCK_K) let_next_kernel_start();
+            if (left == lead) let_next_kernel_start();
         }
     }
-    let_next_kernel_start();
-    shared.ring().drain(slot);
+    if (weights) {
+        let_next_kernel_start();
+        shared.ring().drain(slot);
+    }
 }
 
 INLINE void load_scales(const Params& p, Shared shared) {
@@ -65,29 +78,37 @@ INLINE void load_scales(const Params& p, Shared shared) {
 
 INLINE void consume(const Params& p, Shared shared, Seat seat) {
     constexpr bool STARTED = SCALED || HAS_BIAS;  // otherwise the first wgmma overwrites the sums
-    const auto pass_turn = [&] {
-        if constexpr (PINGPONG) named_arrive(TURN_BARRIER + 1 - seat.warpgroup, CONSUMER_THREADS);
-    };
     Outbox<Out> outbox;
     const auto send_some = [&] {
-        if constexpr (DEFERRED) outbox.send_next(p, shared, seat);
+        if constexpr (DEFERRED)
+            if (!outbox.empty()) outbox.send_round(p, shared, seat);
     };
 
     Slot<STAGES> slot;
     Scheduler scheduler;
-    if (seat.warpgroup == 1) pass_turn();
-    int turn = 0;
-    for (Work tile; scheduler.next(p, tile); turn ^= 1) {
+    if ((PINGPONG || TAKES_TURNS) && seat.warpgroup == CONSUMERS - 1) pass_turn(seat);
+    for (int turn = 0;; turn ^= 1) {
+        Work tile;
+        const bool found = scheduler.next(p, tile);
+        // The rounds that the next mainloop will not hide, because it is short or there is none.
+#pragma unroll 1
+        while (DEFERRED && !outbox.empty() && (!found || tile.steps() < outbox.ROUNDS)) send_some();
+        if (!found) break;
         if (PINGPONG && turn != seat.warpgroup) {
             slot.skip(tile.steps());
             continue;
         }
+        if (TEAM > 1 && SPLIT == 1 && tile.rows.size() <= seat.slab_row(0)) {
+            sit_out(tile.steps(), shared, slot);
+            continue;
+        }
+
         Sums sums;
         if (STARTED || tile.steps() == 0) start_sums(sums, p, tile, seat);
-        if constexpr (PINGPONG) named_sync(TURN_BARRIER + seat.warpgroup, CONSUMER_THREADS);
+        if constexpr (PINGPONG) wait_for_turn(seat);
         with_width(tile.columns.size(), [&]<int WIDTH>(Int<WIDTH>) {
-            if constexpr (SCALED) multiply_scaled<WIDTH>(sums, tile.steps(), shared, slot, seat, send_some), pass_turn();
-            else multiply_plain<WIDTH>(sums, STARTED, tile.steps(), shared, slot, seat, send_some, pass_turn);
+            if constexpr (SCALED) multiply_scaled<WIDTH>(sums, tile, shared, slot, seat, send_some);
+            else multiply_plain<WIDTH>(sums, STARTED, tile.steps(), shared, slot, seat, send_some);
         });
 
         const Output output(p, tile, seat);
@@ -95,30 +116,29 @@ INLINE void consume(const Params& p, Shared shared, Seat seat) {
             reduce_split_and_store(sums, output, shared, seat);
             break;  // the grid has a cluster for each tile
         } else if (!ACCUMULATE || GROUPING == Grouping::batch || tile.steps() > 0) {
-            for_each_four([&](int slab, int entry) { output.finish(&sums[slab][entry], slab, entry); });
+            if constexpr (Output::FINISHES) for_each_four([&](int slab, int entry) { output.finish(&sums[slab][entry], slab, entry); });
             if constexpr (STAGED) {
-                if constexpr (DEFERRED) outbox.send_rest(p, shared, seat);
                 outbox.fill(sums, tile);
-                if constexpr (!DEFERRED) outbox.send_rest(p, shared, seat);
+#pragma unroll
+                for (int round = 0; round < (DEFERRED ? 0 : outbox.ROUNDS); ++round) outbox.send_round(p, shared, seat);
             } else {
                 for_each_four([&](int slab, int entry) { output.store(&sums[slab][entry], slab, entry); });
             }
         }
     }
-    if constexpr (DEFERRED) outbox.send_rest(p, shared, seat);
     if (STAGED && seat.warp == 0) tma_wait_read<0>();
 }
 
 KERNEL(Params, p) {
     constexpr int LOADER = 4 * CONSUMERS;
-    const Shared shared;
+    Shared shared;
+    if (PIN) shared.base = shuffle(shared.base, 0);
     const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that it is uniform
-    if (warp == LOADER && elect_one()) {
-        prefetch_map(p.a[0]), prefetch_map(p.b[0]);
-        prefetch_weights(p);
+    if (warp == LOADER || warp == LOADER + 1) {
+        if (elect_one()) prefetch(warp == LOADER, p, shared);
     } else if (warp == 0 && elect_one()) {
         if constexpr (STAGED) prefetch_map(p.d[0]);
-        shared.ring().init(SCALED && SCALE_MODE != 2 ? 1 + 32 : 1, 4 * TEAM);
+        shared.ring().init(SCALED ? 2 + 32 : 2, 4 * TEAM);
         if constexpr (SPLIT > 1) barrier_init(shared.sums_barrier(), 4 * CONSUMERS);
         fence_barrier_init();
     }
@@ -128,8 +148,9 @@ KERNEL(Params, p) {
 
     if (warp >= LOADER) {
         if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == LOADER) load_operands(p, shared);
-        else if (SCALED && SCALE_MODE != 2 && warp == LOADER + 1) load_scales(p, shared);
+        if (warp <= LOADER + 1) load_operand(warp == LOADER, p, shared);
+        else if constexpr (SCALED)
+            if (warp == LOADER + 2) load_scales(p, shared);
     } else {
         if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
         consume(p, shared, {int(u32(warp) / 4), int(u32(warp) % 4), lane_index()});

@@ -3,10 +3,31 @@
 #include "gemm/scheduler.cuh"
 #include "tile.cuh"
 
+// The boxes that one block loads of an operand's tile at each step of K. Plain data, so that one loop serves A and B.
+struct Boxes {
+    const TensorMap* map;
+    Coordinates first;
+    u32 address;       // of the first box, in stage 0
+    int count, bytes;  // of boxes, and what a stage receives from all blocks
+    int apart;         // rows or columns from one box to the next
+    bool mn_major, multicast;
+
+    INLINE void for_each(auto body) const {
+#pragma unroll 1
+        for (int i = 0, offset = 0; i < count; ++i, offset += apart) {
+            Coordinates at = first;
+            at.x += mn_major ? offset : 0, at.y += mn_major ? 0 : offset;
+            body(at, address + offset * STEP_BYTES);
+        }
+    }
+
+    INLINE void next_step() { first.x += mn_major ? 0 : BLOCK_K, first.y += mn_major ? BLOCK_K : 0; }
+};
+
 // EXTENT rows or columns of the product by BLOCK_K. SHARERS blocks need the same tile; each loads a part for all.
-template <typename T, int EXTENT, bool MN_MAJOR, int SWIZZLE, int SHARERS> struct Operand {
-    using Tile = SharedTile<T, MN_MAJOR ? BLOCK_K : EXTENT, MN_MAJOR ? EXTENT : BLOCK_K, SWIZZLE>;
-    static constexpr int BYTES = Tile::BYTES, BOX_ROWS = Tile::ROWS / SHARERS;
+template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct Operand {
+    using Tile = SharedTile<T, MN_MAJOR ? BLOCK_K : EXTENT, MN_MAJOR ? EXTENT : BLOCK_K, MN_MAJOR ? STRIP * sizeof(T) : 128>;
+    static constexpr int BYTES = Tile::BYTES;
 
     Tile tile;
 
@@ -14,25 +35,19 @@ template <typename T, int EXTENT, bool MN_MAJOR, int SWIZZLE, int SHARERS> struc
         return MN_MAJOR ? tile.mn_major(first, step) : tile.k_major(first, step);
     }
 
-    static INLINE int box_row() { return SHARERS > 1 ? cluster_rank() * BOX_ROWS : 0; }
-
-    static INLINE Coordinates box_origin(Range across, Range depth, int batch, int panel) {
-        const Range inner = MN_MAJOR ? across : depth, outer = MN_MAJOR ? depth : across;
-        return ragged(inner.begin + panel * Tile::PANEL_COLUMNS, outer.begin + box_row(), outer.end, batch);
-    }
-
-    static INLINE void prefetch(const TensorMap& map, Range across, Range depth, int batch) {
-#pragma unroll
-        for (int panel = 0; panel < Tile::PANELS; ++panel) tma_prefetch(map, box_origin(across, depth, batch, panel));
-    }
-
-    INLINE void load(const TensorMap& map, Range across, Range depth, int batch, u32 barrier, Eviction eviction) const {
-#pragma unroll
-        for (int panel = 0; panel < Tile::PANELS; ++panel) {
-            const Coordinates origin = box_origin(across, depth, batch, panel);
-            const u32 to = tile.box(panel, box_row());
-            if constexpr (SHARERS > 1) tma_load_multicast(to, map, origin, barrier, (1 << SHARERS) - 1, eviction);
-            else tma_load(to, map, origin, barrier, eviction);
+    // TMA zero-fills a row several times slower than it loads one. So a tile at the edge comes in strips, as many as
+    // are real. The rest of the stage keeps stale values, which reach only sums that are never stored.
+    INLINE Boxes boxes(const TensorMap& whole, const TensorMap& strip, Range across, Range depth, int batch) const {
+        const int share = SHARERS > 1 ? cluster_rank() : 0, strips = ceil_div(clamp(across.size(), 0, EXTENT), STRIP);
+        const int bytes = lesser(strips * STRIP, EXTENT) * STEP_BYTES;
+        if constexpr (MN_MAJOR) {
+            const int row = share * BLOCK_K / SHARERS;
+            return {&whole, ragged(across.begin, depth.begin + row, depth.end, batch), tile.box(0, row), strips, bytes, STRIP, true, SHARERS > 1};
+        } else {
+            const bool full = bytes == BYTES;
+            const int row = share * (full ? EXTENT / SHARERS : STRIP), count = full ? 1 : (strips + SHARERS - 1 - share) / SHARERS;
+            return {full ? &whole : &strip, ragged(depth.begin, across.begin + row, across.end, batch), tile.box(0, row), count, bytes,
+                    SHARERS * STRIP, false, SHARERS > 1};
         }
     }
 };
@@ -65,14 +80,14 @@ template <int EXTENT, int SEGMENT, int GRANULE> struct Scales {
             const u32 own = to.address + 4 * lane_index();
 #pragma unroll
             for (int i = 0; i < COPIES; ++i) {
-                if (SCALE_MODE != 1 && (32 * (i + 1) <= COUNT || 32 * i + lane_index() < COUNT)) copy_async(own + 128 * i, next[i]);
+                if (32 * (i + 1) <= COUNT || 32 * i + lane_index() < COUNT) copy_async(own + 128 * i, next[i]);
                 next[i] += step;
             }
         }
     };
 };
 
-using OperandA = Operand<A, BLOCK_M, A_MN_MAJOR, 128, CLUSTER_N>;
-using OperandB = Operand<B, BLOCK_N, B_MN_MAJOR, B_SWIZZLE, CLUSTER_M>;
+using OperandA = Operand<A, BLOCK_M, A_MN_MAJOR, A_STRIP, CLUSTER_N>;
+using OperandB = Operand<B, BLOCK_N, B_MN_MAJOR, B_STRIP, CLUSTER_M>;
 using ScalesA = Scales<BLOCK_M, A_SCALE_SEGMENT, A_SCALE_GRANULE>;
 using ScalesB = Scales<BLOCK_N, B_SCALE_SEGMENT, B_SCALE_GRANULE>;

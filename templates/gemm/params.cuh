@@ -19,7 +19,7 @@ struct Common {
 
 // PROBLEMS is 1 unless the call is a list.
 struct Params {
-    TensorMap a[PROBLEMS], b[PROBLEMS], d[PROBLEMS];
+    TensorMap a[PROBLEMS], b[PROBLEMS], a_strip[PROBLEMS], b_strip[PROBLEMS], d[PROBLEMS];
     Out* out[PROBLEMS];
     const float *a_scales[PROBLEMS], *b_scales[PROBLEMS];
     const Bias* bias;
@@ -29,7 +29,8 @@ struct Params {
 };
 
 constexpr bool SCALED = sizeof(A) == 1;
-constexpr int CONSUMER_THREADS = 128 * CONSUMERS;
+constexpr int STEP_BYTES = BLOCK_K * sizeof(A);
+constexpr bool TAKES_TURNS = SCALED && CONSUMERS > 1 && TURNS > 0;
 
 // Ping-pong gives each consumer warpgroup tiles of its own; otherwise they split each tile's rows.
 constexpr int TEAM = PINGPONG ? 1 : CONSUMERS;
@@ -53,3 +54,7 @@ INLINE int cluster_rank() { return u32(block_index()) % CLUSTER; }
 
 // Named barriers, one of each for every consumer warpgroup. 0 is sync_block().
 constexpr int STAGING_BARRIER = 1, TURN_BARRIER = STAGING_BARRIER + CONSUMERS;
+
+// The consumer warpgroups take turns at the tensor cores, in a ring.
+INLINE void wait_for_turn(Seat seat) { named_sync(TURN_BARRIER + seat.warpgroup, 256); }
+INLINE void pass_turn(Seat seat) { named_arrive(TURN_BARRIER + (seat.warpgroup + 1 == CONSUMERS ? 0 : seat.warpgroup + 1), 256); }

@@ -242,7 +242,7 @@ void barrier_arrive_after_copies(u32 address) {
     }});
 }
 
-void tma_prefetch(const TensorMap& map, Coordinates at) { checked_map(map, at); }
+void tma_prefetch(const TensorMap& map, Coordinates at, Eviction) { checked_map(map, at); }
 
 void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, Eviction) {
     tma_load_multicast(to, map, at, barrier, 1 << self->block->rank);

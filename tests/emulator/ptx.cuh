@@ -130,7 +130,7 @@ struct Coordinates { int x = 0, y = 0, z = 0, v = 0, w = 0; };
 enum class Eviction { normal, first, last };
 
 inline void prefetch_map(const TensorMap&) {}
-void tma_prefetch(const TensorMap& map, Coordinates at);
+void tma_prefetch(const TensorMap& map, Coordinates at, Eviction = Eviction::normal);
 void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, Eviction = Eviction::normal);
 void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u16 blocks,
                         Eviction = Eviction::normal);

@@ -7,6 +7,7 @@ import torch
 
 import jitkern
 from jitkern import JitkernError
+from jitkern.gemm.launch import LIST_CAPACITY
 from jitkern.runtime import launch
 from tests.gemm.support import BF16, E4M3, F16, F32, assert_product, operands
 from tests.support import assert_guards_intact, guarded, randn
@@ -37,7 +38,7 @@ def test_problems_of_different_types_and_layouts(device):
     assert_products(jitkern.grouped_gemm(lefts, rights), lefts, rights)
 
 
-@pytest.mark.parametrize("count", [1, 64, 65, 1024])
+@pytest.mark.parametrize("count", [1, LIST_CAPACITY, LIST_CAPACITY + 1, 200, pytest.param(1024, marks=pytest.mark.gpu)])
 def test_more_problems_than_fit_one_launch(device, count):
     depths = [random.randint(0, 40) for _ in range(count)]
     a, b = operands(8, 8, 40 * count, device=device)

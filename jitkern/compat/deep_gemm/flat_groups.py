@@ -16,7 +16,7 @@ from jitkern.errors import JitkernError
 from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Fp8
 from jitkern.gemm.autograd import refuse_gradients
 from jitkern.gemm.call import mark_modified
-from jitkern.gemm.lists import _validate as validate_list
+from jitkern.gemm.lists import validate_list
 from jitkern.gemm.problem import Problem
 from jitkern.runtime.arguments import check_disjoint, check_tensor, check_writable
 from jitkern.runtime.device import resolve
@@ -86,7 +86,9 @@ def _as_one_group(name: str, flat: Fp8, rows: int, depth: int) -> Fp8:
 
 
 def _with_depth(problem: Problem, k: int) -> Problem:
-    return problem._replace(k=k, a=problem.a._replace(pitch=k), b=problem.b._replace(pitch=k))
+    return problem._replace(
+        load=problem.load._replace(k=k), k=k, a=problem.a._replace(pitch=k), b=problem.b._replace(pitch=k)
+    )
 
 
 def _with_views(ks: Sequence[int], accumulate: bool, a: Fp8, b: Fp8, d: torch.Tensor) -> None:

@@ -98,6 +98,26 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 template <typename T> INLINE T load_global(const T* address) { return *address; }
 template <typename T> INLINE void store_global(T* address, T value) { *address = value; }
 INLINE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
+INLINE void add_global(Float4* address, Float4 value) {
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w) : "memory");
+}
+
+// A counter between blocks: whoever sees it raised also sees the writes that its raiser made or had waited for.
+INLINE void raise_counter(u32* counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+INLINE void wait_for_counter(const u32* counter, u32 least) {
+#ifdef BOUNDED_WAITS
+    const i64 deadline = clock64() + (1ll << 32);
+#endif
+    for (u32 seen = 0; seen < least;) {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+#ifdef BOUNDED_WAITS
+        if (clock64() > deadline) __trap();
+#endif
+    }
+}
 
 template <typename T> INLINE T load_shared(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
 template <typename T> INLINE void store_shared(u32 address, T value) {
@@ -180,12 +200,34 @@ INLINE void tma_add(u32 from, const TensorMap& map, Coordinates at) {
 
 #undef AT
 
+// The same for a flat run of bytes, which needs no map. Sizes and addresses are multiples of 16.
+INLINE void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+INLINE void bulk_store(u32 from, void* to, int bytes) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+                 ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+INLINE void bulk_add(u32 from, float* to, int bytes) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                 ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+
 INLINE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the last PENDING of this thread's committed stores have read their shared memory.
 template <int PENDING> INLINE void tma_wait_read() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
+
+// The same, until they have written global memory too.
+template <int PENDING> INLINE void tma_wait_written() {
+    asm volatile("cp.async.bulk.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Orders TMA's accesses to global memory with ordinary ones, such as those to a counter.
+INLINE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Makes this thread's shared-memory writes visible to TMA and wgmma. A barrier must follow.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

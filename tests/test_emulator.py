@@ -189,6 +189,23 @@ def test_store_matrices(device, transpose):
     assert torch.equal(y, x.mT if transpose else x)
 
 
+def test_flat_copies_adds_and_counters(device):
+    body = """
+        u32* const counter = reinterpret_cast<u32*>(p.y + 512);
+        if (thread == 0) {
+            barrier_arrive_expecting(barrier, 1024), bulk_load(base, p.x, 1024, barrier), barrier_wait(barrier, 0);
+            bulk_store(base, p.y, 1024), bulk_add(base, p.y + 256, 1024), tma_commit(), tma_wait_written<0>();
+            fence_async_global(), raise_counter(counter);
+        } else if (thread >= 64) {
+            wait_for_counter(counter, 1);
+            add_global(reinterpret_cast<Float4*>(p.y) + thread - 64, {1, 2, 3, 4});
+        }"""
+    x, y = randn(256, dtype=F32, device=device), torch.ones(513, device=device)
+    y[512] = 0
+    run(body, x, y)
+    assert torch.equal(y[:512], torch.cat([x + torch.arange(1, 5, device=device).repeat(64), x + 1]))
+
+
 def test_small_copies_between_blocks(device):
     body = """
         if (thread == 0) {

@@ -100,7 +100,7 @@ struct Block {
     std::vector<u8> memory;
     std::vector<Chunk> chunks;
     std::map<u32, Barrier> barriers;
-    Rendezvous named[16], everyone, register_pool;
+    Rendezvous named[16], everyone, register_pool, counter;
 };
 
 inline Launch launch;

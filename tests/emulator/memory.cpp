@@ -127,6 +127,15 @@ void start_store(u32 from, const TensorMap& opaque, Coordinates at, bool add) {
     }});
 }
 
+// A flat run of floats, as a map with one box.
+TensorMap flat_map(const void* address, int bytes) {
+    if (bytes <= 0 || bytes % CHUNK_BYTES) fail("a bulk copy of %d bytes is not a multiple of 16", bytes);
+    const Map map{u64(address), {}, {bytes / 4, 1, 1, 1, 1}, {bytes / 4, 1, 1, 1, 1}, 4, 0, Type::f32};
+    TensorMap opaque{};
+    memcpy(&opaque, &map, sizeof map);
+    return opaque;
+}
+
 }  // namespace
 
 void* global(const void* pointer, u64 bytes, int alignment) {
@@ -224,7 +233,15 @@ void load_matrices(u32 address, u32* four) {
 
 u32 atomic_add(u32* address, u32 value) {
     yield();
-    return (*(u32*)global(address, 4, 4) += value) - value;
+    const u32 old = (*(u32*)global(address, 4, 4) += value) - value;
+    wake(self->block->counter.waiters);
+    return old;
+}
+
+// No other cluster is running, so a wait for a later one is reported as a deadlock.
+void wait_for_counter(const u32* counter, u32 least) {
+    while (load_global(counter) < least)
+        sleep_among(self->block->counter.waiters, "waiting for a counter at %u to reach %u", *counter, least);
 }
 
 void send_to_block(int rank, u32 address, Float4 value, u32 barrier_address) {
@@ -273,6 +290,9 @@ void tma_load_multicast(u32 to, const TensorMap& opaque, Coordinates at, u32 bar
 
 void tma_store(u32 from, const TensorMap& map, Coordinates at, Eviction) { start_store(from, map, at, false); }
 void tma_add(u32 from, const TensorMap& map, Coordinates at) { start_store(from, map, at, true); }
+void bulk_load(u32 to, const void* from, int bytes, u32 barrier) { tma_load(to, flat_map(from, bytes), {}, barrier); }
+void bulk_store(u32 from, void* to, int bytes) { tma_store(from, flat_map(to, bytes), {}); }
+void bulk_add(u32 from, float* to, int bytes) { tma_add(from, flat_map(to, bytes), {}); }
 void tma_commit() { ++self->store_groups; }
 
 void fence_async_proxy() {

@@ -116,6 +116,12 @@ template <bool TRANSPOSE> void store_matrices(u32 address, u32 first, u32 second
 
 void load_matrices(u32 address, u32* four);
 u32 atomic_add(u32* address, u32 value);
+inline void add_global(Float4* address, Float4 value) {
+    const Float4 old = load_global(address);
+    store_global(address, {old.x + value.x, old.y + value.y, old.z + value.z, old.w + value.w});
+}
+inline void raise_counter(u32* counter) { atomic_add(counter, 1); }
+void wait_for_counter(const u32* counter, u32 least);
 
 // ---- Small asynchronous copies
 
@@ -136,7 +142,12 @@ void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrie
                         Eviction = Eviction::normal);
 void tma_store(u32 from, const TensorMap& map, Coordinates at, Eviction = Eviction::normal);
 void tma_add(u32 from, const TensorMap& map, Coordinates at);
+void bulk_load(u32 to, const void* from, int bytes, u32 barrier);
+void bulk_store(u32 from, void* to, int bytes);
+void bulk_add(u32 from, float* to, int bytes);
 void tma_commit();
+template <int PENDING> void tma_wait_written() { emulator::tma_wait_read(PENDING); }
+inline void fence_async_global() {}
 template <int PENDING> void tma_wait_read() { emulator::tma_wait_read(PENDING); }
 void fence_async_proxy();
 

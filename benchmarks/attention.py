@@ -132,12 +132,13 @@ def other_shapes() -> Figures:
 def host_costs() -> Figures:
     """A warm call beside SDPA's, with one length and with a new one each time, and first calls in a new process."""
     batch, batches = 200, 10
-    x = torch.randn(1, 2 * batch * batches, 2, 128, dtype=torch.bfloat16, device="cuda")
-    sdpa = partial(scaled_dot_product_attention, is_causal=True)
+    qkv = [torch.randn(1, batch * batches, 2, 128, dtype=torch.bfloat16, device="cuda") for _ in range(3)]
+    unseen = [range(1 + start, 1 + batch * batches, batches) for start in range(batches)]
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would build a plan for each length
-        unseen = [range(1 + start, 1 + batch * batches, batches) for start in range(batches)]
-        yield "attention, length never seen before (µs)", _time_on_host(x, sdpa, unseen)
-    yield "attention, warm call (µs)", _time_on_host(x, sdpa, [[128] * batch] * batches)
+        yield "attention, length never seen before (µs)", _time_on_host(qkv, unseen)
+    for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
+        with sdpa_kernel(backend):
+            yield f"attention, warm call beside {backend.name} (µs)", _time_on_host(qkv, [[128] * batch] * batches)
     with tempfile.TemporaryDirectory() as folder:
         for state in ("cold", "warm"):
             printed = subprocess.check_output(
@@ -148,12 +149,17 @@ def host_costs() -> Figures:
             yield f"attention, first calls by head dim, {state} cache (ms)", json.loads(printed)
 
 
-def _time_on_host(x: torch.Tensor, sdpa: Callable[..., Any], batches: Sequence[Sequence[int]]) -> dict[str, float]:
-    contenders = {
-        "jitkern": [[partial(jitkern.attention, *[x[:, :n]] * 3, causal=True) for n in batch] for batch in batches],
-        "sdpa": [[partial(sdpa, *[x[:, :n].transpose(1, 2)] * 3) for n in batch] for batch in batches],
-    }
-    times = timing.time_on_host(contenders)
+def _time_on_host(qkv: Sequence[torch.Tensor], batches: Sequence[Sequence[int]]) -> dict[str, float]:
+    """Views are made beforehand, so SDPA is not charged for its transposes."""
+    ours, sdpa = {}, {}
+    for length in set().union(*batches):
+        q, k, v = (x[:, :length] for x in qkv)
+        ours[length] = partial(jitkern.attention, q, k, v, causal=True)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        sdpa[length] = partial(scaled_dot_product_attention, q, k, v, is_causal=True)
+    times = timing.time_on_host(
+        {name: [[calls[n] for n in batch] for batch in batches] for name, calls in (("jitkern", ours), ("sdpa", sdpa))}
+    )
     return {**times, "ratio": times["sdpa"] / times["jitkern"]}
 
 

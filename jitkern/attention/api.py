@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from jitkern.attention.call import Call, kernel_call, layout, reference_call
+from jitkern.attention.call import Call, Shortcut, kernel_call, layout, reference_call, shortcut_for
 from jitkern.attention.forward import plan_forward
 from jitkern.attention.forward_config import Config
 from jitkern.attention.mask import Window
@@ -12,6 +12,7 @@ from jitkern.attention.problem import Options, Problem, describe
 from jitkern.attention.sequences import Bounds
 from jitkern.runtime.arguments import check_tensor, check_writable
 from jitkern.runtime.device import resolve
+from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.selection import declare_operation
@@ -19,7 +20,8 @@ from jitkern.runtime.settings import settings, warm_key
 
 Tensor = torch.Tensor
 
-_calls: Memo[Call] = Memo()
+_calls: Memo[tuple[Call, Shortcut | None]] = Memo()
+_shortcuts: Memo[Shortcut] = Memo()  # the last one used for each pair of shapes
 
 
 def attention(
@@ -51,28 +53,28 @@ def attention(
     names the key that query 0 aligns with. A query that sees no key gives zeros, and an LSE of -inf.
     The result always repeats bit for bit; `deterministic` concerns gradients.
     """
+    window = (*window,) if isinstance(window, list) else window
+    scalars = (causal, scale, window, softcap, q_offset, return_lse, warm_key())
     extras: tuple[Any, ...] = ()
     if not (sinks is cu_seqlens_q is cu_seqlens_k is q_lengths is k_lengths is k_starts is None):
         extras = (sinks, cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, k_starts)
-    key = (
-        signature(q),
-        signature(k),
-        signature(v),
-        out is None or signature(out),
-        extras and tuple([tensor is None or signature(tensor) for tensor in extras]),
-        causal,
-        scale,
-        tuple(window) if isinstance(window, list) else window,
-        softcap,
-        q_offset,
-        return_lse,
-        warm_key(),
-    )
+    elif out is None:
+        try:
+            shortcut = _shortcuts.get((q.shape, k.shape, scalars))
+        except (AttributeError, RuntimeError, TypeError):  # a wrong argument, which validation explains
+            shortcut = None
+        if shortcut is not None and (found := shortcut(q, k, v)) is not None:
+            return found
+
+    others = tuple([tensor is None or signature(tensor) for tensor in (out, *extras)])
+    key = (signature(q), signature(k), signature(v), others, scalars)
     try:
-        call = _calls[key]
-    except (KeyError, TypeError):  # validation explains an argument that cannot be hashed
+        call, shortcut = _calls[key]
+    except (KeyError, TypeError):
         options = Options(causal, scale, window, softcap, q_offset)
-        call = _calls.remember(key, _prepare(q, k, v, out, extras or (None,) * 6, options, return_lse))
+        call, shortcut = _calls.remember(key, _prepare(q, k, v, out, extras, options, return_lse))
+    if shortcut is not None:
+        _shortcuts.remember((q.shape, k.shape, scalars), shortcut)
     result = call(q, k, v, out, workspace, extras)
     return result if return_lse else result[0]
 
@@ -108,22 +110,26 @@ def _validate(
 
 def _prepare(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, extras: tuple[Any, ...], options: Options, return_lse: bool
-) -> Call:
-    problem = _validate(q, k, v, out, extras[0], Bounds(*extras[1:]), options)
+) -> tuple[Call, Shortcut | None]:
+    problem = _validate(q, k, v, out, extras[0] if extras else None, Bounds(*extras[1:]), options)
     device, target = resolve("attention", q.device)
     if device is None:
         call = reference_call(options)
     else:
         placed = layout(problem, q, k, v, out)
-        call = kernel_call(problem, plan_forward(problem, placed.strides, target), placed, device, q.device, return_lse)
+        plan = plan_forward(problem, placed.strides, target)
+        launches = [bind(launch, device) for launch in plan.launches]
+        call = kernel_call(problem, launches, plan.workspace, placed, q.device, return_lse)
+        if len(launches) == 1 and out is None and not (extras or return_lse or any(placed.copied)):
+            return call, shortcut_for(problem, launches[0], q, k, v)
     if not settings().check or q.is_meta:
-        return call
+        return call, None
 
     def checked(*arguments: Any) -> tuple[Tensor, Any]:
         Bounds(*arguments[-1][1:]).check_values(problem.q_rows, problem.k_rows)
         return call(*arguments)
 
-    return checked
+    return checked, None
 
 
 declare_operation("attention", config=Config)

@@ -13,15 +13,19 @@ from jitkern.attention.sequences import Bounds
 from jitkern.errors import JitkernError
 from jitkern.reference import attention as reference
 from jitkern.runtime.arguments import check_disjoint
-from jitkern.runtime.device import Device
 from jitkern.runtime.integers import round_up
-from jitkern.runtime.launch import bind
-from jitkern.runtime.plan import Plan
+from jitkern.runtime.launch import Bound
+from jitkern.runtime.memo import guard
+from jitkern.runtime.workspace import Workspace
 
 Tensor = torch.Tensor
 
 # Takes q, k, v, out, workspace and the extras, and gives out and LSE. The extras are () if all of them are None.
 Call = Callable[[Tensor, Tensor, Tensor, Any, Any, tuple[Any, ...]], tuple[Tensor, Any]]
+
+# Takes q, k and v alone, and gives out, or None for any call in doubt, which the general path then makes or refuses.
+Shortcut = Callable[[Any, Any, Any], Tensor | None]
+
 _EXTRAS = ("sinks", *Bounds._fields)
 
 
@@ -54,15 +58,30 @@ def reference_call(options: Options) -> Call:
     return call
 
 
+def shortcut_for(problem: Problem, launch: Bound, q: Tensor, k: Tensor, v: Tensor) -> Shortcut:
+    """For the commonest call: one launch, on tensors read in place, and no other tensor in or out."""
+    matches, needs_grad = guard(q, k, v), q.requires_grad or k.requires_grad or v.requires_grad
+    (shape, strides), dtype, where = _dense_output(problem), q.dtype, q.device
+
+    def shortcut(q: Any, k: Any, v: Any) -> Tensor | None:
+        if not matches(q, k, v) or (needs_grad and torch.is_grad_enabled()):
+            return None
+        queries, keys, values = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        if (queries | keys | values) & 15:
+            return None
+        out = torch.empty_strided(shape, strides, dtype=dtype, device=where)
+        launch((queries, keys, values, out.data_ptr(), 0, 0, 0, 0, 0, 0, 0, 0, 0))
+        return out
+
+    return shortcut
+
+
 def kernel_call(
-    problem: Problem, plan: Plan, placed: Layout, device: Device, where: torch.device, return_lse: bool
+    problem: Problem, launches: list[Bound], needed: Workspace, placed: Layout, where: torch.device, return_lse: bool
 ) -> Call:
-    launches = [bind(launch, device) for launch in plan.launches]
-    scratch = plan.workspace if plan.workspace.size else None
+    scratch = needed if needed.size else None
     dtype, v_dim, lse_shape = problem.variant.dtype, problem.variant.v_dim, problem.lse_shape
-    columns = round_up(v_dim, 8)
-    shape, row = (*problem.out_shape[:-1], columns), problem.heads * columns
-    strides = (problem.q_rows * row, row, columns, 1)[-len(shape) :]
+    shape, strides = _dense_output(problem)
     copied, copies_inputs, copies_out = placed.copied, any(placed.copied[:3]), placed.copied[3]
 
     def call(q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]) -> tuple[Tensor, Any]:
@@ -97,6 +116,13 @@ def kernel_call(
         return result, lse
 
     return call
+
+
+def _dense_output(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of a new output, whose rows are padded to 16 bytes."""
+    columns = round_up(problem.variant.v_dim, 8)
+    shape, row = (*problem.out_shape[:-1], columns), problem.heads * columns
+    return shape, (problem.q_rows * row, row, columns, 1)[-len(shape) :]
 
 
 def _refuse_gradient(*tensors: Tensor | None) -> None:

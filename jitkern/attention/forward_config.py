@@ -24,14 +24,15 @@ _SPARE_REGISTERS = 32
 # legal configs nearest to these are chosen, which keeps a model's kernels few.
 _TILES = {
     64: ((3, 128), (4, 64), (1, 128)),
-    96: ((3, 112), (2, 64), (1, 64)),
+    96: ((3, 112), (2, 128), (1, 64)),
     128: ((2, 128), (2, 64), (1, 64)),
-    192: ((2, 96), (2, 64), (1, 64)),
-    256: ((2, 64), (1, 64)),
+    192: ((2, 96), (2, 80), (1, 64)),
+    256: ((2, 64), (2, 48), (1, 64)),
 }
 
-# Nanoseconds between one tile and the next, by the stages of queries. With two, a load waits for the store before it.
-_TILE_OVERHEAD = {1: 600, 2: 700, 3: 200}
+# Nanoseconds between one tile and the next, by the stages of queries. With one, threads store the output themselves,
+# and with two a load waits for the store before it.
+_TILE_OVERHEAD = {1: 1900, 2: 700, 3: 200}
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ def _shortlist(variant: Variant, group: int, paired: bool, can_pair: bool, selec
 def _step_nanoseconds(variant: Variant, config: Config) -> float:
     """Fitted on an H100: what the busier unit needs for all warpgroups, or else one warpgroup's latency."""
     columns = (variant.dim + variant.v_dim) * (variant.dtype.itemsize - 1)
-    each = 20 + config.block_n * max(0.0203 * columns, 2.4 + 0.006 * columns)
+    keys = max(config.block_n, 16 + 0.75 * config.block_n)  # under 64, reading the queries outlasts the product
+    each = 20 + keys * max(0.0203 * columns, 2.4 + 0.006 * columns)
     alone = 200 + config.block_n * max(0.0203 * columns, 3 + 0.008 * columns)
     return max(config.warpgroups * each, alone + 0.6 * (config.warpgroups - 1) * each)
 

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import jitkern
-from tests.attention.oracle import batched, integers, packed
-from tests.support import assert_within
+from tests.attention.oracle import assert_right, batched, integers, packed
+from tests.support import assert_within, guarded
 
 Q, K, V = (torch.zeros(2, length, heads, 16, dtype=torch.bfloat16) for length, heads in ((5, 4), (7, 2), (7, 2)))
 EDGES = integers([0, 2, 5], "cpu")
@@ -59,6 +59,19 @@ def test_a_warm_call_still_refuses_an_output_that_overlaps(device):
     jitkern.attention(q, k, v, out=torch.empty_like(q))
     with pytest.raises(jitkern.JitkernError, match="out must not share memory with v"):
         jitkern.attention(q, k, v, out=v)
+
+
+def test_a_warm_call_notices_other_tensors_of_the_same_shapes(device):
+    q, k, v = batched(device, 1, 40, 40, heads=2)
+    transposed = v.transpose(1, 2).contiguous().transpose(1, 2)
+    for tensors in (q, k, v), (k, v, q), (q, k, guarded(v, offset=1)), (q, k, transposed), (q, q, q), (q, k, v):
+        assert_right(jitkern.attention(*tensors), None, *tensors)
+    with pytest.raises(jitkern.JitkernError, match=r"v must be torch\.bfloat16"):
+        jitkern.attention(q, k, v.half())
+    with torch.no_grad():
+        jitkern.attention(q.requires_grad_(), k, v)
+    with pytest.raises(jitkern.JitkernError, match="requires grad"):
+        jitkern.attention(q, k, v)
 
 
 @pytest.mark.parametrize("index", range(4))

@@ -1,5 +1,6 @@
 """GEMM and attention kernels for NVIDIA Hopper, compiled for the caller's shapes at the first call."""
 
+from jitkern import shapes  # noqa: F401 (it tells the runtime how to describe each operation's calls)
 from jitkern.attention.api import attention
 from jitkern.attention.merge import merge_attention
 from jitkern.errors import CacheMissError, CompileError, JitkernError

@@ -14,6 +14,7 @@ from jitkern.runtime.device import Device, resolve
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import settings, warm_key
 
@@ -72,6 +73,7 @@ def _prepare(
     x: torch.Tensor, block: Block, offsets: torch.Tensor | None, dtype: torch.dtype, power_of_two: bool
 ) -> Prepared:
     problem = describe(x, block, offsets, dtype, power_of_two)
+    record("quantize", problem)
     device, target = resolve("quantize", x.device)
     plan = plan_problem(problem, target.sms) if device else None
     run = _with_kernels(problem, plan, device, x.device) if device and plan and plan.launches else _with_torch(problem)

@@ -88,7 +88,7 @@ class Groups(NamedTuple):
 def plan_problem(problem: Problem, sms: int) -> Plan:
     if 0 in problem.x.shape or 0 in problem.values.shape:
         return Plan("quantize", problem)
-    batches, matrices, transposed = _as_matrices(problem)
+    batches, matrices, transposed = as_matrices(problem)
     square, whole = problem.block[0] == problem.block[1], None in problem.block
     if transposed:
         tile = TRANSPOSED_TILE
@@ -127,7 +127,7 @@ def plan_problem(problem: Problem, sms: int) -> Plan:
     return Plan("quantize", problem, tile, tuple(launches), workspace)
 
 
-def _as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:
+def as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:
     """How many matrices there are, their layout, and whether x is contiguous along the rows instead of K."""
     layouts = (problem.x, problem.values, problem.scales)
     x, values, scales = (layout.transposed() if problem.column_major else layout for layout in layouts)

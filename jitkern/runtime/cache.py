@@ -8,7 +8,7 @@ import uuid
 from functools import cache
 from pathlib import Path
 
-from jitkern.errors import CacheMissError
+from jitkern.errors import CacheMissError, JitkernError
 from jitkern.runtime import compiler
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.settings import logger, settings, shipped_folder
@@ -16,12 +16,18 @@ from jitkern.runtime.settings import logger, settings, shipped_folder
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 # Cubins that could not be written, so that compiling ahead still serves this process.
-_unsaved: dict[Path, bytes] = {}
+_unsaved: dict[tuple[tuple[Path, ...], str], bytes] = {}
 
 
 def folders() -> tuple[Path, ...]:
-    """All are read, and the first is written."""
+    """In the order that they are read."""
     return (*settings().cache_dirs, shipped_folder("cache"))
+
+
+def written_folder() -> Path:
+    if not (chosen := settings().cache_dirs):
+        raise JitkernError("there is no home directory for the kernel cache; set JITKERN_CACHE_DIR")
+    return chosen[0]
 
 
 def entry_name(kernel: Kernel) -> str:
@@ -45,17 +51,24 @@ def read_entry(path: Path) -> bytes | None:
 
 
 def lookup(kernel: Kernel) -> bytes | None:
-    name = entry_name(kernel)
-    return next(filter(None, (_unsaved.get(folder / name) or read_entry(folder / name) for folder in folders())), None)
+    name, places = entry_name(kernel), folders()
+    return _unsaved.get((places, name)) or next(filter(None, (read_entry(folder / name) for folder in places)), None)
 
 
-def build(kernel: Kernel) -> bytes:
-    """Compile a kernel and store it."""
+def build(kernel: Kernel, must_save: bool = False) -> bytes:
+    """Compile a kernel and store it. Failing to store it is a warning, unless `must_save`."""
     start = time.perf_counter()
     cubin, log = compiler.compile_source(kernel.name, kernel.source, kernel.headers)
     logger.info("compiled %s in %.2f s with NVRTC %d.%d", kernel.name, time.perf_counter() - start, *compiler.version())
     logger.debug("%s", log)
-    _write_entry(folders()[0] / entry_name(kernel), cubin)
+    name = entry_name(kernel)
+    try:
+        _write_entry(written_folder() / name, cubin)
+    except JitkernError as error:
+        if must_save:
+            raise
+        _unsaved[folders(), name] = cubin
+        _warn_once(str(error))
     return cubin
 
 
@@ -83,13 +96,12 @@ def _write_entry(path: Path, cubin: bytes) -> None:
         partial.write_bytes(cubin + _checksum(path.name, cubin))
         partial.replace(path)
     except OSError as error:
-        _unsaved[path] = cubin
-        _warn_once(path.parent, error.strerror)
+        raise JitkernError(f"cannot write to the kernel cache {path.parent} ({error.strerror})") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
 @cache
-def _warn_once(folder: Path, reason: str | None) -> None:
-    logger.warning("cannot write to the kernel cache %s (%s), so the next process will compile again", folder, reason)
+def _warn_once(failure: str) -> None:
+    logger.warning("%s. The next process will compile again", failure)

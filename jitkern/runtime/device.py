@@ -1,6 +1,6 @@
 """All that the rest of jitkern asks of a GPU. Tests put an emulator in its place."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -8,9 +8,10 @@ import torch
 from jitkern.errors import JitkernError
 from jitkern.runtime.driver import cuda_device
 from jitkern.runtime.kernel import Kernel
-from jitkern.runtime.selection import Selection, select
+from jitkern.runtime.selection import Config, Selection, select
 from jitkern.runtime.settings import settings
 from jitkern.runtime.tensor_map import TensorMap
+from jitkern.runtime.tuned import Choices, choices_in
 
 H100_SMS = 132
 
@@ -37,6 +38,13 @@ class Target(NamedTuple):
 
     sms: int
     selection: Selection
+    tuned: Choices | None = None
+
+    def narrow(self, configs: Sequence[Config], *problem: Any) -> Sequence[Config]:
+        """Out of a problem's legal configs, those that JITKERN_KERNEL asks for, or else the tuned one, or else all."""
+        if self.selection.fields or self.tuned is None:
+            return self.selection.narrow(configs)
+        return self.tuned.narrow(configs, self.selection.operation, self.sms, *problem)
 
 
 def resolve(operation: str, where: torch.device) -> tuple[Device | None, Target]:
@@ -46,6 +54,5 @@ def resolve(operation: str, where: torch.device) -> tuple[Device | None, Target]
     if where.type not in ("cuda", "cpu", "meta") and not selection.reference:
         raise JitkernError(f"jitkern's kernels need CUDA, got tensors on {where}; JITKERN_KERNEL=reference runs torch")
     device = None if selection.reference else device_for(where)
-    if device is None:
-        return None, Target(current.sms or H100_SMS, selection)
-    return device, Target(min(current.sms or device.sms, device.sms), selection)
+    sms = (current.sms or H100_SMS) if device is None else min(current.sms or device.sms, device.sms)
+    return device, Target(sms, selection, choices_in(current.cache_dirs))

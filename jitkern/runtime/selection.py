@@ -26,9 +26,9 @@ class Selection:
     def narrow(self, configs: Sequence[Config]) -> Sequence[Config]:
         """The configs that match, out of those that are legal for a problem. Never empty."""
         for field, wanted in self.fields:
-            matching = [config for config in configs if _spell(getattr(config, field)) == wanted]
+            matching = [config for config in configs if spell(getattr(config, field)) == wanted]
             if not matching:
-                valid = dict.fromkeys(map(_spell, sorted(getattr(config, field) for config in configs)))
+                valid = dict.fromkeys(map(spell, sorted(getattr(config, field) for config in configs)))
                 name = self.operation if field == "family" else f"{self.operation}.{field}"
                 raise JitkernError(
                     f"JITKERN_KERNEL: {name}={wanted} is not possible for this call; valid here: {', '.join(valid)}"
@@ -44,7 +44,7 @@ def declare_operation(name: str, families: tuple[str, ...] = (), config: Any = N
 
 def force(operation: str, config: Any) -> str:
     """The value of JITKERN_KERNEL that selects exactly this config."""
-    return ",".join(f"{operation}.{field.name}={_spell(getattr(config, field.name))}" for field in fields(config))
+    return ",".join(f"{operation}.{field.name}={spell(getattr(config, field.name))}" for field in fields(config))
 
 
 @lru_cache(maxsize=256)
@@ -79,5 +79,5 @@ def _expect(item: str, what: str, value: str, valid: Sequence[str] | Mapping[str
         )
 
 
-def _spell(value: object) -> str:
+def spell(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)

@@ -22,6 +22,7 @@ from jitkern.runtime.arguments import check_disjoint, check_tensor, check_writab
 from jitkern.runtime.device import resolve
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
+from jitkern.runtime.record import record
 from jitkern.runtime.settings import warm_key
 from jitkern.runtime.tensor_map import TMA_ALIGNMENT
 
@@ -56,8 +57,9 @@ def _prepare(a: Fp8, b: Fp8, d: torch.Tensor, ks: tuple[int, ...], accumulate: b
         return with_views
 
     problems = {k: _with_depth(listing.problems[0], k) for k in set(ks)}
-    plan = listing._replace(problems=[problems[k] for k in ks]).plan(target)
-    launches = [bind(launch, device) for launch in plan.launches]
+    listing = listing._replace(problems=[problems[k] for k in ks])
+    record("lists", listing.problems)
+    launches = [bind(launch, device) for launch in listing.plan(target).launches]
     d_step, a_step, b_step = d.stride(0) * d.itemsize, 4 * a.scales.stride(1), 4 * b.scales.stride(1)
     byte_offsets: list[int] = []
     for group, start in enumerate(running_sums(ks[:-1], initial=0)):

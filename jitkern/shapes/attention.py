@@ -1,0 +1,146 @@
+"""The shapes of attention's operations."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any, Self
+
+import torch
+
+from jitkern.attention.api import attention
+from jitkern.attention.merge import merge_attention
+from jitkern.attention.problem import Problem
+from jitkern.attention.softmax import Score
+from jitkern.runtime.record import DESCRIBERS
+from jitkern.shapes.shape import MOST, Shape, ladder, power_of_two_above
+from jitkern.shapes.tensors import DTYPE_NAMES, FloatType, Tensors
+
+_KEY_COUNTS = (16, 256, 2048, 2**17)
+_MOST_SEQUENCES = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads(Shape):
+    """`batch` sequences of `length` queries and `keys` keys. A query sees `window` keys before its own."""
+
+    may_be_zero = ("window",)
+
+    heads: int
+    kv_heads: int | None = None
+    dim: int
+    v_dim: int | None = None
+    dtype: FloatType = "bf16"
+    causal: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    scale: float | None = None
+    sinks: FloatType | None = None
+    packed: bool = False
+    batch: int = 1
+    length: int | None = None
+    keys: int | None = None
+
+    @property
+    def tokens(self) -> int | None:
+        return self.length and self.batch * self.length
+
+    def with_tokens(self, tokens: int | None) -> Self:
+        return replace(self, batch=1, length=tokens, keys=None)
+
+    def variations(self, most_tokens: int) -> Iterator[Self]:
+        """The choice falls among a few configs, each of which wins over a wide range of sizes."""
+        for packed, batch in product((False, True), ladder(min(most_tokens, _MOST_SEQUENCES))):
+            for length in ladder(most_tokens // batch):
+                for keys in dict.fromkeys((length, *_KEY_COUNTS)):
+                    yield replace(self, packed=packed, batch=batch, length=length, keys=keys)
+
+    def _options(self, tensors: Tensors) -> dict[str, Any]:
+        return {
+            "causal": self.causal,
+            "window": None if self.window is None else (self.window, None),
+            "softcap": self.softcap,
+            "scale": self.scale,
+            "sinks": tensors.normal(self.sinks, self.heads) if self.sinks else None,
+        }
+
+    def _rows(self, tensors: Tensors, length: int, heads: int, dim: int) -> torch.Tensor:
+        outer = (self.batch * length,) if self.packed else (self.batch, length)
+        return tensors.normal(self.dtype, *outer, heads, dim)
+
+    def _offsets(self, tensors: Tensors, length: int) -> torch.Tensor | None:
+        return tensors.offsets(self.batch, length) if self.packed else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Heads):
+    operation = "attention"
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        length, kv_heads = self.length or 1, self.kv_heads or self.heads
+        keys = self.keys or length
+        return partial(
+            attention,
+            self._rows(tensors, length, self.heads, self.dim),
+            self._rows(tensors, keys, kv_heads, self.dim),
+            self._rows(tensors, keys, kv_heads, self.v_dim or self.dim),
+            cu_seqlens_q=self._offsets(tensors, length),
+            cu_seqlens_k=self._offsets(tensors, keys),
+            **self._options(tensors),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeAttention(Shape):
+    operation = "merge_attention"
+
+    dim: int
+    dtype: FloatType = "bf16"
+    parts: int = 2
+    heads: int = 1
+    length: int | None = None
+
+    @property
+    def tokens(self) -> int | None:
+        return self.length
+
+    def with_tokens(self, tokens: int | None) -> Self:
+        return replace(self, length=tokens)
+
+    def variations(self, most_tokens: int) -> Iterator[Self]:
+        return (replace(self, length=most_tokens, parts=parts) for parts in (1, self.parts))
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        outs = tensors.normal(self.dtype, self.parts, self.length or 1, self.heads, self.dim)
+        return partial(merge_attention, outs, tensors.normal("fp32", self.parts, self.heads, self.length or 1))
+
+
+def heads_fields(problem: Problem) -> dict[str, Any]:
+    variant, band = problem.variant, problem.band
+    return {
+        "heads": problem.heads,
+        "kv_heads": None if problem.kv_heads == problem.heads else problem.kv_heads,
+        "dim": variant.dim,
+        "v_dim": None if variant.v_dim == variant.dim else variant.v_dim,
+        "dtype": DTYPE_NAMES[variant.dtype],
+        "causal": band.has_upper,
+        "window": min(max(band.upper - band.lower - 1, 0), MOST) if band.has_lower else None,
+        "softcap": float(f"{problem.scaling.exponent * math.log(2):g}") if variant.score == Score.capped else None,
+        "scale": -1.0 if variant.score == Score.scaled else None,
+        # Without sinks, the kernel is that for float32 ones.
+        "sinks": None if variant.sink_dtype == torch.float32 else DTYPE_NAMES[variant.sink_dtype],
+        "length": power_of_two_above(problem.tokens),
+    }
+
+
+def _describe_attention(problem: Problem) -> Iterator[Shape]:
+    if problem.heads:
+        yield Attention(**heads_fields(problem))
+
+
+def _describe_merge(first: torch.Tensor, parts: int) -> Iterator[Shape]:
+    yield MergeAttention(dim=first.shape[-1], dtype=DTYPE_NAMES[first.dtype], parts=power_of_two_above(parts))
+
+
+DESCRIBERS.update(attention=_describe_attention, merge_attention=_describe_merge)

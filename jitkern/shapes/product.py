@@ -1,0 +1,279 @@
+"""The shapes `gemm` and `grouped_gemm`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal, Self
+
+import torch
+
+from jitkern.errors import JitkernError
+from jitkern.fp8 import SCALE_BLOCK
+from jitkern.gemm.cost import rounded
+from jitkern.gemm.dense import gemm
+from jitkern.gemm.grouped import grouped_gemm
+from jitkern.gemm.launch import LIST_CAPACITY
+from jitkern.gemm.operands import Matrix
+from jitkern.gemm.problem import Activation, Grouping, Load, Order, Problem, Traits
+from jitkern.runtime.integers import ceil_div, round_up
+from jitkern.runtime.record import DESCRIBERS
+from jitkern.runtime.tuned import SUBJECTS
+from jitkern.shapes.quantize import BLOCKS, BlockName, Quantize
+from jitkern.shapes.shape import Shape
+from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, FloatType, Tensors
+
+_B_BLOCKS = {"128x128": "128x128", "128x1": "1x128", "column": "row", "tensor": "tensor"}  # of b, and of b.mT
+_ORDERS: dict[Order, Any] = {Order.row_major: "rows", Order.column_major: "columns", Order.strided: "strided"}
+_FORMS: dict[Grouping, Any] = {grouping: grouping.name for grouping in Grouping} | {Grouping.depth: "k_offsets"}
+_SECTION = 128  # DeepGEMM's layout pads each group to this many rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(Shape):
+    """a [m, k] times b [k, n]. In `layout`, "nt" is x @ w.T, "nn" x @ w, "tn" x.T @ w and "tt" x.T @ w.T."""
+
+    may_be_zero = ("k",)
+
+    m: int | None = None
+    n: int
+    k: int | None = None
+    dtype: Literal["bf16", "fp16", "fp8", "e5m2"] = "bf16"
+    b_dtype: Literal["fp8", "e5m2"] | None = None
+    layout: Literal["nt", "nn", "tn", "tt"] = "nt"
+    a_scales: BlockName = "1x128"
+    b_scales: Literal["128x128", "128x1", "column", "tensor"] = "128x128"
+    out: FloatType | None = None
+    out_layout: Literal["rows", "columns", "strided"] = "rows"
+    accumulate: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.scaled and (self.b_dtype, self.a_scales, self.b_scales) != (None, "1x128", "128x128"):
+            raise JitkernError(f"b_dtype, a_scales and b_scales need dtype=fp8 or dtype=e5m2, got dtype={self.dtype}")
+        if self.tokens_along_k and self.m is None:
+            raise JitkernError(f"this {self.operation} is a weight gradient, whose tokens are k, so it needs m=")
+        if not self.tokens_along_k and self.k is None:
+            raise JitkernError(f"{self.operation} needs k=")
+
+    @property
+    def scaled(self) -> bool:
+        return self.dtype in ("fp8", "e5m2")
+
+    @property
+    def tokens_along_k(self) -> bool:
+        return self.b_scales == "128x1" if self.scaled else self.layout == "tn"
+
+    @property
+    def tokens(self) -> int | None:
+        return self.k if self.tokens_along_k else self.m
+
+    def with_tokens(self, tokens: int | None) -> Self:
+        return replace(self, k=tokens) if self.tokens_along_k else replace(self, m=tokens)
+
+    def variations(self, most_tokens: int) -> Iterator[Self]:
+        """Both ends of each bucket, since a count that is 1 or odd can change how a transposed tensor is read."""
+        first = 1
+        while first <= most_tokens:
+            last = min(rounded(first), most_tokens)
+            yield from map(self.with_tokens, dict.fromkeys((first, min(first + 1, last), last)))
+            first = last + 1
+
+    def _backward(self, kind: type["Product"], along_m: dict[str, Any], along_k: dict[str, Any]) -> Iterator[Shape]:
+        """The products for the gradients of a and b: as autograd makes them, or in FP8 by DeepSeek-V3's recipe."""
+        if self.tokens_along_k or not self.k:
+            return
+        n, k, common = self.n, self.k, {"dtype": self.dtype, "sms": self.sms}
+        inputs: Any = {"m": self.m, "n": k, "k": n, **common, **along_m}
+        weights: Any = {"m": n, "n": k, "k": self.m, **common, **along_k}
+        if self.scaled:
+            yield kind(**inputs)
+            yield kind(**weights, b_scales="128x1", out="fp32", accumulate=True)
+            yield Quantize(block="128x128")
+            yield Quantize(transposed=True, groups=along_k.get("groups"))
+        elif self.layout[1] == "t":
+            yield kind(**inputs, layout="nn")
+            yield kind(**weights, layout="tn")
+        else:
+            yield kind(**inputs)
+            yield kind(**weights | {"m": k, "n": n}, layout="tn")
+
+    def _a(self, tensors: Tensors, *shape: int) -> Matrix:
+        if self.scaled:
+            return tensors.quantized(self.dtype, BLOCKS[self.a_scales], *shape)
+        return self._laid_out(tensors, self.layout[0], *shape)
+
+    def _b(self, tensors: Tensors, *shape: int) -> Matrix:
+        if self.scaled:
+            return tensors.quantized(self.b_dtype or self.dtype, BLOCKS[_B_BLOCKS[self.b_scales]], *_swapped(shape)).mT
+        return self._laid_out(tensors, self.layout[1], *shape)
+
+    def _laid_out(self, tensors: Tensors, letter: str, *shape: int) -> torch.Tensor:
+        return tensors.normal(self.dtype, *shape) if letter == "n" else tensors.normal(self.dtype, *_swapped(shape)).mT
+
+    def _out(self, tensors: Tensors, *shape: int) -> torch.Tensor:
+        make = partial(tensors.normal if self.accumulate else tensors.poisoned, self.out or _usual_out(self.dtype))
+        if self.out_layout == "strided":
+            return make(*shape, 2)[..., 0]
+        return make(*shape) if self.out_layout == "rows" else make(*_swapped(shape)).mT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(Product):
+    """`batch` counts matrices of a that cannot be taken as more rows. With `batched_b`, each has a b of its own."""
+
+    operation = "gemm"
+
+    bias: FloatType | None = None
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] | None = None
+    batch: int = 1
+    batched_b: bool = False
+
+    @property
+    def tokens_along_k(self) -> bool:
+        return not self.batched_b and super().tokens_along_k
+
+    def gradients(self) -> Iterator[Shape]:
+        if self.activation:
+            yield replace(self, activation=None, out="fp32")
+        if not self.batched_b:
+            yield from self._backward(Gemm, {}, {})
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        m, n, k, batch = self.m or 1, self.n, self.k or 0, (self.batch,) if self.batch > 1 else ()
+        a, b = self._a(tensors, *batch, m, k), self._b(tensors, *(batch if self.batched_b else ()), k, n)
+        # A gap after each matrix keeps them from being taken as one.
+        out = self._out(tensors, *batch, m + 8, n)[:, :m] if batch else self._out(tensors, m, n)
+        bias = tensors.normal(self.bias, n) if self.bias else None
+        return partial(gemm, a, b, bias=bias, activation=self.activation, out=out, accumulate=self.accumulate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedGemm(Product):
+    """The sizes are a typical group's."""
+
+    operation = "grouped_gemm"
+
+    groups: int
+    form: Literal["offsets", "spans", "counts", "k_offsets", "list", "batch"] = "offsets"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.groups > 2**16:
+            raise JitkernError(f"groups must be at most {2**16}, got {self.groups}")
+
+    @property
+    def tokens_along_k(self) -> bool:
+        return self.form == "k_offsets" or (self.form == "list" and super().tokens_along_k)
+
+    def variations(self, most_tokens: int) -> Iterator[Self]:
+        """A group may get every token."""
+        yield from super().variations(most_tokens + _SECTION if self.form == "spans" else most_tokens)
+        if self.form == "list" and not self.tokens_along_k:  # problems without rows leave the list
+            for groups in range(1, min(self.groups, LIST_CAPACITY)):
+                yield from Product.variations(replace(self, groups=groups), most_tokens)
+
+    def gradients(self) -> Iterator[Shape]:
+        if self.form in ("offsets", "spans"):
+            along_m, along_k = ({"groups": self.groups, "form": form} for form in (self.form, "k_offsets"))
+            yield from self._backward(GroupedGemm, along_m, along_k)
+        if self.form == "spans":  # DeepGEMM's groups along K, which add to float32
+            recipe: Any = (
+                {"b_scales": "128x1", "form": "list"} if self.scaled else {"layout": "tn", "form": "k_offsets"}
+            )
+            sizes: Any = {"m": self.n, "n": self.k, "k": self.m, "groups": self.groups, "sms": self.sms}
+            yield GroupedGemm(**sizes, **recipe, dtype=self.dtype, out="fp32", accumulate=True)
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        m, n, k, groups = self.m or 1, self.n, self.k or 0, self.groups
+        a, b, out = (partial(make, tensors) for make in (self._a, self._b, self._out))
+        product: Any = partial(partial, grouped_gemm, accumulate=self.accumulate)
+        if self.form == "list":
+            count = 1 if tensors.device.type == "meta" else groups  # a plan reads no addresses
+            lists = [
+                [make(*shape) for _ in range(count)] * (groups // count)
+                for make, *shape in ((a, m, k), (b, k, n), (out, m, n))
+            ]
+            call = product(*lists[:2], out=lists[2])
+        elif self.form == "batch":
+            call = product(a(groups, m, k), b(groups, k, n), out=out(groups, m, n))
+        elif self.form == "k_offsets":
+            offsets = tensors.table(tensors.ends(groups, k, SCALE_BLOCK if self.scaled else 1))
+            call = product(a(m, groups * k), b(groups * k, n), offsets, out=out(groups, m, n))
+        elif self.form == "counts":
+            counts, room = [end - start for start, end in pairwise([0, *tensors.ends(groups, m)])], round_up(2 * m, 16)
+            options = {"counts": tensors.table(counts), "expected_rows": m, "out": out(groups, room, n)}
+            call = product(a(groups, room, k), b(groups, k, n), **options)
+        else:
+            ends: list[Any] = tensors.ends(groups, m)
+            table = ends if self.form == "offsets" else [(*run, i) for i, run in enumerate(pairwise([0, *ends]))]
+            call = product(
+                a(groups * m, k), b(groups, k, n), **{self.form: tensors.table(table)}, out=out(groups * m, n)
+            )
+        return call  # type: ignore[no-any-return]
+
+
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
+def _usual_out(dtype: str) -> str:
+    return "bf16" if DTYPES[dtype].itemsize == 1 else dtype
+
+
+def _fields(traits: Traits, load: Load, along_k: bool) -> dict[str, Any]:
+    dtype, b_dtype, out = (DTYPE_NAMES[dtype] for dtype in (traits.a.dtype, traits.b.dtype, traits.out_dtype))
+    return {
+        "m": load.m,
+        "n": load.n,
+        "k": load.k,
+        "dtype": dtype,
+        "b_dtype": None if b_dtype == dtype else b_dtype,
+        "layout": "nt"[traits.a.mn_major] + "tn"[traits.b.mn_major],
+        "a_scales": "128x128" if traits.a.granule > 1 else "1x128",
+        "b_scales": "128x128" if traits.b.granule != 1 else "128x1" if along_k else "column",
+        "out": None if out == _usual_out(dtype) else out,
+        "out_layout": _ORDERS[traits.order],
+        "accumulate": traits.accumulate,
+    }
+
+
+def _gemm(traits: Traits, load: Load) -> Gemm:
+    return Gemm(
+        **_fields(traits, load._replace(k=traits.k) if traits.n and not traits.m else load, bool(traits.m)),
+        bias=DTYPE_NAMES[traits.bias_dtype] if traits.bias_dtype else None,
+        activation=None if traits.activation == Activation.none else traits.activation.name,  # type: ignore[arg-type]
+        batch=load.groups,
+        batched_b=not traits.n,
+    )
+
+
+def _grouped_gemm(traits: Traits, load: Load) -> GroupedGemm:
+    along_k = traits.grouping in (Grouping.depth, Grouping.list)
+    return GroupedGemm(**_fields(traits, load, along_k), groups=load.groups, form=_FORMS[traits.grouping])
+
+
+def _describe(operation: str, problem: Problem) -> Iterator[Shape]:
+    if problem.m and problem.n and problem.load.groups:
+        shape: Any = SUBJECTS[operation](problem.traits, problem.load)
+        yield shape
+        if shape.out_layout == "strided" and problem.out[0] == 1:  # at other counts, TMA can write the columns
+            yield replace(shape, out_layout="columns")
+
+
+def _describe_lists(problems: Sequence[Problem]) -> Iterator[Shape]:
+    alike = defaultdict(list)
+    for problem in problems:
+        if problem.m and problem.n:
+            alike[problem.traits].append(problem)
+    for traits, group in alike.items():
+        m, n, k = (
+            rounded(ceil_div(sum(sizes), len(group))) for sizes in zip(*(p.load[:3] for p in group), strict=True)
+        )
+        shape = _grouped_gemm(traits, Load(m, n, k, min(len(group), LIST_CAPACITY)))
+        by_column = traits.b.granule == 1 and k > SCALE_BLOCK and not any(problem.b.scales[1] for problem in group)
+        yield replace(shape, b_scales="column") if by_column else shape
+
+
+SUBJECTS.update(gemm=_gemm, grouped_gemm=_grouped_gemm)
+DESCRIBERS.update({name: partial(_describe, name) for name in ("gemm", "grouped_gemm")}, lists=_describe_lists)

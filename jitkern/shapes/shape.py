@@ -1,0 +1,121 @@
+"""What every shape can do, and its text."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass, fields
+from functools import partial
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
+
+from jitkern.errors import JitkernError
+from jitkern.runtime.plan import Plan, plan
+from jitkern.runtime.selection import spell
+from jitkern.shapes.tensors import META, Tensors
+
+MOST = 2**30
+
+KINDS: dict[str, type["Shape"]] = {}
+
+_FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+_SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "e4m3": "fp8", "float8_e4m3fn": "fp8"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """Users keep these in files, so the names, meanings and defaults of the fields are fixed for a version."""
+
+    operation: ClassVar[str]
+    may_be_zero: ClassVar[tuple[str, ...]] = ()
+
+    sms: int | None = None
+
+    def __init_subclass__(cls) -> None:
+        if "operation" in vars(cls):
+            KINDS[cls.operation] = cls
+
+    @property
+    def tokens(self) -> int | None:
+        """The size that a request changes, if the shape names one."""
+        raise NotImplementedError
+
+    def with_tokens(self, tokens: int | None) -> Self:
+        raise NotImplementedError
+
+    def variations(self, most_tokens: int) -> Iterator[Self]:
+        """Shapes whose plans hold every kernel that this one can need."""
+        raise NotImplementedError
+
+    def gradients(self) -> Iterator["Shape"]:
+        """What the backward pass calls."""
+        return iter(())
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        """A call of this shape, which must name its tokens."""
+        raise NotImplementedError
+
+    def plan(self) -> Plan:
+        call = self.call(META)
+        return plan(call.func, *call.args, **call.keywords)
+
+    def __str__(self) -> str:
+        sms, *own = fields(self)
+        given = [field.name for field in (*own, sms) if getattr(self, field.name) != field.default]
+        return " ".join([self.operation, *(f"{name}={spell(getattr(self, name))}" for name in given)])
+
+
+def parse(text: str) -> Shape:
+    operation, *items = re.sub(r" ?= ?", "=", " ".join(text.lower().split())).split() or [""]
+    if operation not in KINDS:
+        raise JitkernError(f"a shape must start with one of {', '.join(KINDS)}, got {_quoted(operation)}")
+    kind, values = KINDS[operation], {}
+    known = {field.name: field for field in fields(kind)}
+    for item in items:
+        name, _, value = item.partition("=")
+        if name not in known:
+            raise JitkernError(f"{operation} takes NAME=VALUE for {', '.join(known)}; got {_quoted(item)}")
+        if name in values:
+            raise JitkernError(f"{name} is given twice")
+        values[name] = _value(name, value if "=" in item else None, known[name].type, name in kind.may_be_zero)
+    if missing := [name for name, field in known.items() if field.default is MISSING and name not in values]:
+        raise JitkernError(f"{operation} needs {' and '.join(f'{name}=' for name in missing)}")
+    return kind(**values)
+
+
+def ladder(most: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12 and so on, and `most`."""
+    return sorted({min(step << octave >> 1, most) for octave in range(most.bit_length() + 1) for step in (2, 3)})
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _value(name: str, text: str | None, annotation: Any, may_be_zero: bool) -> Any:
+    """`text` is None for a bare name, which turns a flag on."""
+    kind = annotation if get_origin(annotation) in (None, Literal) else get_args(annotation)[0]  # of `X | None`
+    value: object
+    if kind is bool:
+        value, expected = _FLAGS.get("1" if text is None else text), "0 or 1"
+    elif kind is int:
+        least = 0 if may_be_zero else 1
+        valid = text is not None and text.isdecimal() and len(text) < 12 and least <= int(text) <= MOST
+        value, expected = int(text or 0) if valid else None, f"a whole number from {least} to {MOST}"
+    elif kind is float:
+        value, expected = _number(text or ""), "a number"
+    else:
+        word = _SYNONYMS.get(text or "", text)
+        value, expected = word if word in get_args(kind) else None, f"one of {', '.join(get_args(kind))}"
+    if value is None:
+        raise JitkernError(f"{name} must be {expected}, got {_quoted(text or '')}")
+    return value
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text) if math.isfinite(float(text)) else None
+    except ValueError:
+        return None
+
+
+def _quoted(text: str) -> str:
+    return repr(text if len(text) <= 40 else f"{text[:40]}...")

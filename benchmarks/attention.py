@@ -32,6 +32,7 @@ OTHER_SHAPES = (
     (2, 4096, 32, 32, 192, True, 128),
     (2, 8192, 32, 16, 128, True, None, 1024),
     (2, 8192, 64, 8, 64, True, None, 128),
+    (32, 512, 16, 16, 256, True),
     (256, 197, 12, 12, 64, False),
     (64, 512, 12, 12, 64, False),
     (64, 577, 16, 16, 64, False),
@@ -190,4 +191,4 @@ def _first_call(dim: int) -> float:
 
 
 if __name__ == "__main__":
-    print(json.dumps({dim: _first_call(dim) for dim in (128, 64, 256)}))
+    print(json.dumps({dim: _first_call(dim) for dim in (256, 128, 64)}))

@@ -15,6 +15,7 @@ from jitkern.runtime.device import resolve
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import settings, warm_key
 
@@ -112,6 +113,7 @@ def _prepare(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, extras: tuple[Any, ...], options: Options, return_lse: bool
 ) -> tuple[Call, Shortcut | None]:
     problem = _validate(q, k, v, out, extras[0] if extras else None, Bounds(*extras[1:]), options)
+    record("attention", problem)
     device, target = resolve("attention", q.device)
     if device is None:
         call = reference_call(options)

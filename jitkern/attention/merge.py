@@ -17,6 +17,7 @@ from jitkern.runtime.launch import Launch, bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.parameters import Int32, Int64, Parameters
 from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import warm_key
 
@@ -92,6 +93,7 @@ def _kernel(dtype: torch.dtype, width: int, room: int) -> Kernel:
 
 def _prepare(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Call:
     launches = _plan(outs, lses).launches
+    record("merge_attention", outs[0], len(outs))
     device = resolve("merge_attention", outs[0].device)[0]
     if device is None or not launches:
         return reference.merge_attention

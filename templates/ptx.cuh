@@ -97,6 +97,7 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 // No __restrict__ and no __ldg: either lets the compiler move the load above wait_for_previous_kernel().
 template <typename T> INLINE T load_global(const T* address) { return *address; }
 template <typename T> INLINE void store_global(T* address, T value) { *address = value; }
+INLINE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 INLINE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
 INLINE void add_global(Float4* address, Float4 value) {
     asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
@@ -142,6 +143,9 @@ INLINE void load_matrices(u32 address, u32* four) {
 
 // ---- Small asynchronous copies
 
+// How soon L2 may drop what a copy read or wrote.
+enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12F0000000000000, last = 0x14F0000000000000 };
+
 // Writes 16 bytes into another block and counts them on that block's barrier.
 INLINE void send_to_block(int rank, u32 address, Float4 value, u32 barrier) {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
@@ -153,7 +157,13 @@ template <typename T> INLINE void copy_async(u32 to, const T* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(sizeof(T)) : "memory");
 }
 
-// One of the barrier's counted arrivals, made when this thread's earlier copy_async calls have landed.
+// 16 bytes, past L1. Unless `present`, they are zeros and `from` is not touched.
+INLINE void copy_or_clear_async(u32 to, const void* from, bool present, Eviction eviction) {
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
+                 ::"r"(to), "l"(from), "r"(int(present)), "l"(u64(eviction)) : "memory");
+}
+
+// One of the barrier's counted arrivals, made when this thread's earlier copies have landed.
 INLINE void barrier_arrive_after_copies(u32 barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -162,8 +172,6 @@ INLINE void barrier_arrive_after_copies(u32 barrier) {
 
 // Every tensor map has five dimensions, so that each instruction is written once. Unused ones have size 1.
 struct Coordinates { int x = 0, y = 0, z = 0, v = 0, w = 0; };
-
-enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12F0000000000000, last = 0x14F0000000000000 };
 
 #define AT(c) "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.v), "r"(c.w)
 
@@ -274,6 +282,17 @@ INLINE float to_float(f16 value) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
     return wide;
+}
+
+// Two FP8 numbers in a 16-bit type, which holds them exactly.
+template <typename Wide, typename Narrow> INLINE u32 widen_fp8(u16 pair) {
+    u32 halves;
+    if constexpr (same_type<Narrow, e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    if constexpr (same_type<Wide, f16>) return halves;
+    float low, high;
+    asm("{ .reg .b16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; }" : "=f"(low), "=f"(high) : "r"(halves));
+    return __byte_perm(bits_of(low), bits_of(high), 0x7632);
 }
 
 INLINE float multiply_add(float x, float y, float z) { return __fmaf_rn(x, y, z); }

@@ -223,6 +223,21 @@ def test_small_copies_between_blocks(device):
     assert torch.equal(y, x.flip(0))
 
 
+@pytest.mark.parametrize(("wide", "narrow"), [(BF16, E4M3), (F16, E5M2)])
+def test_copying_or_clearing_and_widening(device, wide, narrow):
+    body = """
+        if (thread == 0) {
+            prefetch_global(p.x);
+            for (int i = 0; i < 17; ++i) copy_or_clear_async(base + 16 * i, p.x + 4 * i, i < 16, Eviction::first);
+            barrier_arrive_after_copies(barrier), barrier_wait(barrier, 0);
+            for (int i = 0; i < 136; ++i)
+                store_global((u32*)p.y + i, widen_fp8<Wide, Narrow>(load_shared<u16>(base + 2 * i)));
+        }"""
+    x, y = torch.arange(256, device=device).byte().view(narrow), poisoned(272, dtype=wide, device=device)
+    run(body, x, y, Wide=wide, Narrow=narrow)
+    assert_within(y, torch.cat([x.double(), y.new_zeros(16)]), 0)
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16, E4M3, E5M2])
 def test_rounding(device, dtype):
     body = """

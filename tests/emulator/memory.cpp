@@ -251,6 +251,11 @@ void send_to_block(int rank, u32 address, Float4 value, u32 barrier_address) {
     transfers.push_back({&block, barrier, [=] { copy(), count(*barrier, 0, -16); }});
 }
 
+void copy_or_clear_async(u32 to, const void* from, bool present, Eviction) {
+    constexpr Words4 ZEROS{};
+    self->copies.push_back(start_copy(*self->block, to, present ? global(from, 16, 16) : &ZEROS, 16));
+}
+
 void barrier_arrive_after_copies(u32 address) {
     Barrier* barrier = &barrier_in(*self->block, address);
     transfers.push_back({self->block, barrier, [=, thread = self, issued = self->copies.size()] {

@@ -115,6 +115,7 @@ template <bool TRANSPOSE> void store_matrices(u32 address, u32 first, u32 second
 }
 
 void load_matrices(u32 address, u32* four);
+inline void prefetch_global(const void*) {}
 u32 atomic_add(u32* address, u32 value);
 inline void add_global(Float4* address, Float4 value) {
     const Float4 old = load_global(address);
@@ -125,15 +126,16 @@ void wait_for_counter(const u32* counter, u32 least);
 
 // ---- Small asynchronous copies
 
+enum class Eviction { normal, first, last };
+
 void send_to_block(int rank, u32 address, Float4 value, u32 barrier);
 template <typename T> void copy_async(u32 to, const T* from) { emulator::copy_async(to, from, sizeof(T)); }
+void copy_or_clear_async(u32 to, const void* from, bool present, Eviction);
 void barrier_arrive_after_copies(u32 barrier);
 
 // ---- TMA
 
 struct Coordinates { int x = 0, y = 0, z = 0, v = 0, w = 0; };
-
-enum class Eviction { normal, first, last };
 
 inline void prefetch_map(const TensorMap&) {}
 void tma_prefetch(const TensorMap& map, Coordinates at, Eviction = Eviction::normal);
@@ -191,6 +193,11 @@ inline float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits);
 inline float to_float(float value) { return value; }
 inline float to_float(bf16 value) { return float_from_bits(u32(value.bits) << 16); }
 inline float to_float(f16 value) { return emulator::widen(value.bits, emulator::Type::f16); }
+
+template <typename Wide, typename Narrow> u32 widen_fp8(u16 pair) {
+    constexpr auto type = emulator::type_of<Narrow>;
+    return pack<Wide>(emulator::widen(pair & 0xFF, type), emulator::widen(pair >> 8, type));
+}
 
 inline float multiply_add(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 inline float absolute(float x) { return __builtin_fabsf(x); }

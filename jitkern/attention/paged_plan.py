@@ -1,0 +1,198 @@
+"""From a paged problem to its launches: append, decode and merge."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from jitkern.attention.decode_config import TILE_ROWS, DecodeConfig, choose_decode, tiles_of_team
+from jitkern.attention.mask import Band
+from jitkern.attention.paged_problem import PagedProblem, PagedVariant, Tensors
+from jitkern.attention.rows import Strides, dense_strides, strides_in_place
+from jitkern.attention.softmax import Scaling
+from jitkern.errors import JitkernError
+from jitkern.runtime.device import Target
+from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit
+from jitkern.runtime.kernel import Constant, Kernel
+from jitkern.runtime.launch import Launch
+from jitkern.runtime.parameters import Int32, Int64, Parameters
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.settings import logger
+from jitkern.runtime.wgmma import Wgmma
+from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
+
+# A call's addresses, in the order that its launches take them.
+ADDRESSES = (*Tensors._fields, "out", "lse", "scratch")
+
+_POINTERS = (
+    *("q", "k_cache", "v_cache", "out", "lse", "scratch", "sinks", "k_scale", "v_scale", "new_k", "new_v"),
+    *("cu_seqlens_q", "page_table", "lengths", "k_starts", "cu_seqlens_new"),
+)
+_SLOTS = tuple(map(ADDRESSES.index, _POINTERS))
+_UNUSED = Strides(0, 0, 0)
+
+_APPEND_WARPS = 8
+_MERGE_THREADS = 512
+
+
+class Paging(NamedTuple):
+    """Mirrors pages.cuh."""
+
+    table_stride: Int64
+    pages: Int32
+    page_size: Int32
+    capacity: Int32
+    new_rows: Int32
+
+
+class Batch(NamedTuple):
+    """Mirrors paged_params.cuh."""
+
+    sequences: Int32
+    q_rows: Int32
+    heads: Int32
+    kv_heads: Int32
+    longest: Int32
+    tiles: Int32
+    teams: Int32
+
+
+class PagedLayout(NamedTuple):
+    """How the kernels meet a call's tensors. Those named in `copied` go through a dense copy."""
+
+    strides: tuple[Strides, ...]
+    table_stride: int
+    copied: frozenset[str]
+    new_entries: int  # in new_k's batch
+
+
+_PARAMETERS = Parameters(0, len(_POINTERS), (*[Strides] * 8, Band, Paging, Batch, Scaling))
+
+
+def paged_layout(problem: PagedProblem, given: Tensors, out: torch.Tensor | None) -> PagedLayout:
+    """Also refuses what only the reference can do."""
+    variant, copied = problem.variant, set()
+    if variant.dtype == torch.float32:
+        raise JitkernError(
+            f"paged_attention's kernels need a q of torch.bfloat16 or torch.float16, got {variant.dtype}"
+        )
+
+    def rows(name: str, tensor: torch.Tensor | None) -> Strides:
+        if tensor is None:
+            return _UNUSED
+        if (own := strides_in_place(tensor)) is None:
+            copied.add(name)
+        return own or dense_strides(tensor, tensor.shape[-1] * tensor.itemsize)
+
+    def scales(tensor: torch.Tensor | None) -> Strides:
+        if tensor is None:
+            return _UNUSED
+        sequence, head = tensor.expand(problem.sequences, problem.kv_heads).stride()
+        return Strides(4 * sequence, 0, 4 * head)
+
+    strides = (
+        rows("q", given.q),
+        _cache_strides("k_cache", given.k_cache),
+        _cache_strides("v_cache", given.v_cache),
+        dense_strides(given.q, 2 * variant.v_dim) if out is None else rows("out", out),
+        scales(given.k_scale),
+        scales(given.v_scale),
+        rows("new_k", given.new_k),
+        rows("new_v", given.new_v),
+    )
+    for name in "lengths", "page_table", "cu_seqlens_q", "cu_seqlens_new", "k_starts", "sinks":
+        if (vector := getattr(given, name)) is not None and vector.shape[-1] > 1 and vector.stride(-1) != 1:
+            copied.add(name)
+    table = given.page_table
+    table_stride = 0 if table is None else table.shape[1] if "page_table" in copied else table.stride(0)
+    new_entries = problem.sequences if given.new_offsets is None else min(problem.sequences, 1)
+    return PagedLayout(strides, table_stride, frozenset(copied), new_entries)
+
+
+def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Plan:
+    variant, config = problem.variant, choose_decode(problem.variant, target.selection)
+    tiles = tiles_of_team(problem)
+    members = problem.kv_heads * tiles
+    teams = max(target.sms // members, 1)
+    paging = Paging(layout.table_stride, problem.pages, problem.page_size, problem.capacity, problem.new_rows)
+    batch = Batch(problem.sequences, problem.q_rows, problem.heads, problem.kv_heads, INT32_MAX, tiles, teams)
+    records = (*layout.strides, problem.band, paging, batch, problem.scaling)
+
+    launches, workspace = [], NO_WORKSPACE
+    lines = check_limit(
+        "new_k's tokens times its heads", layout.new_entries * problem.new_rows * problem.kv_heads, INT32_MAX
+    )
+    if lines:
+        kernel = _append_kernel(problem.new_dtype, variant.cache_dtype, variant.dim, variant.v_dim)
+        launches.append(Launch(kernel, ceil_div(lines, _APPEND_WARPS), _SLOTS, (), records))
+    if 0 not in problem.out_shape:
+        launches.append(Launch(_decode_kernel(variant, config), teams * members, _SLOTS, (), records))
+        if teams > 1:
+            kernel = _merge_kernel(variant.dtype, variant.sink_dtype, variant.v_dim, variant.group)
+            launches.append(Launch(kernel, teams * members, _SLOTS, (), records))
+            workspace = Workspace({"scratch": teams * members * _scratch_bytes(variant.v_dim)})
+    return Plan("paged_attention", problem, config, tuple(launches), workspace)
+
+
+def _cache_strides(name: str, cache: torch.Tensor) -> Strides:
+    """A copy of a whole cache for each token would be no service, so one that cannot be read in place is refused."""
+    strides = strides_in_place(cache) if cache.numel() else _UNUSED
+    if strides is None or cache.shape[-1] * cache.itemsize % 16:
+        raise JitkernError(
+            f"{name}'s last dimension must be contiguous, and it, the other strides and the address must be multiples "
+            f"of 16 bytes, got shape {list(cache.shape)}, strides {cache.stride()}, offset {cache.storage_offset()}"
+        )
+    return strides
+
+
+def _scratch_bytes(v_dim: int) -> int:
+    """Of a block: a note on its first tile, and two pieces of rows with their totals."""
+    return 32 + 2 * TILE_ROWS * (8 + 4 * v_dim)
+
+
+def _result_constants(dtype: torch.dtype, sink_dtype: torch.dtype, v_dim: int, group: int) -> dict[str, Constant]:
+    return {
+        "Element": dtype,
+        "Sink": sink_dtype,
+        "V_DIM": v_dim,
+        "GROUP": group,
+        "SCRATCH_BYTES": _scratch_bytes(v_dim),
+    }
+
+
+@cache
+def _decode_kernel(variant: PagedVariant, config: DecodeConfig) -> Kernel:
+    warpgroups, dtype = 2 + (variant.latent or variant.narrow), variant.dtype
+    columns = variant.v_dim // (1 + variant.latent)
+    constants: dict[str, Constant] = {
+        **_result_constants(dtype, variant.sink_dtype, variant.v_dim, variant.group),
+        "Cached": variant.cache_dtype,
+        "DIM": variant.dim,
+        "LATENT": variant.latent,
+        "SCORE": variant.score,
+        "BLOCK_N": config.block_n,
+        "STAGES": config.stages,
+        "EVICT": config.evict,
+    }
+    logger.info("paged_attention: %s for %s", config, variant)
+    return Kernel(
+        "attention_decode",
+        "attention/decode.cu",
+        constants,
+        _PARAMETERS,
+        threads=128 * warpgroups,
+        shared_bytes=config.shared_bytes(variant),
+        wgmmas=tuple(Wgmma(n, dtype, dtype) for n in sorted({config.block_n, columns})),
+    )
+
+
+@cache
+def _merge_kernel(dtype: torch.dtype, sink_dtype: torch.dtype, v_dim: int, group: int) -> Kernel:
+    constants = _result_constants(dtype, sink_dtype, v_dim, group)
+    return Kernel("attention_decode_merge", "attention/decode_merge.cu", constants, _PARAMETERS, _MERGE_THREADS)
+
+
+@cache
+def _append_kernel(new_dtype: torch.dtype, cache_dtype: torch.dtype, dim: int, v_dim: int) -> Kernel:
+    constants: dict[str, Constant] = {"Appended": new_dtype, "Cached": cache_dtype, "DIM": dim, "V_DIM": v_dim}
+    return Kernel("attention_append", "attention/append.cu", constants, _PARAMETERS, 32 * _APPEND_WARPS)

@@ -1,0 +1,59 @@
+// Writes new keys and values after those in the cache, with a warp for each head of each token. A token past the
+// capacity, or in a page that does not exist, is dropped.
+#include "attention/paged_params.cuh"
+
+template <typename T> struct alignas(8 * sizeof(T)) Eight { T element[8]; };
+
+template <typename New, int COLUMNS> INLINE void write_row(char* to, const char* from, float scale) {
+    for (int index = thread_index() % 32; index < COLUMNS / 8; index += 32) {
+        const Eight<New> values = load_global(reinterpret_cast<const Eight<New>*>(from) + index);
+        if constexpr (same_type<New, Cached>) {
+            store_global(reinterpret_cast<Eight<New>*>(to) + index, values);
+        } else {
+            Words2 rounded{};
+#pragma unroll
+            for (int i = 0; i < 8; i += 2) {
+                const float x = to_float(values.element[i]) / scale, y = to_float(values.element[i + 1]) / scale;
+                rounded.word[i / 4] |= u32(pack_fp8<Cached>(x, y)) << i % 4 * 8;
+            }
+            store_global(reinterpret_cast<Words2*>(to) + index, rounded);
+        }
+    }
+}
+
+// The last sequence that begins at or before a row of a packed tensor. Each round narrows it down 32 times.
+INLINE int sequence_of(const int* offsets, int count, int row) {
+    int low = 0;
+    for (int width = count; width > 1;) {
+        width = ceil_div(width, 32);
+        const int probe = low + (thread_index() % 32 + 1) * width;
+        low += width * lowest_set_bit(ballot(probe >= count || load_global(offsets + probe) > row) | 1u << 31);
+    }
+    return low;
+}
+
+KERNEL(Params, params) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    const CacheTables& cache = params.cache;
+    const Paging& paging = params.paging;
+    const Batch& batch = params.batch;
+    const u32 line = u32(block_index()) * (THREADS / 32) + thread_index() / 32, token = line / batch.kv_heads;
+    const int head = line % batch.kv_heads, entry = token / paging.new_rows, row = token % paging.new_rows;
+    if (entry >= (cache.new_offsets ? 1 : batch.sequences)) return;
+
+    const int sequence = cache.new_offsets ? sequence_of(cache.new_offsets, batch.sequences, row) : entry;
+    const Span span = cache.new_keys(paging, sequence, batch.sequences);
+    const int key = cache.length_before(paging, sequence) + row - span.first;
+    if (row < span.first || row >= span.last || key >= paging.capacity) return;
+    const int page = cache.table ? load_global(cache.entry(paging, sequence, key)) : sequence;
+    if (page < 0 || page >= paging.pages) return;
+
+    write_row<Appended, DIM>(params.k + params.k_strides.offset(page, key % paging.page_size, head),
+                             params.new_k + params.new_k_strides.offset(entry, row, head),
+                             load_scale(params.k_scale, params.k_scale_strides, sequence, head));
+    if (params.new_v)
+        write_row<Appended, V_DIM>(params.v + params.v_strides.offset(page, key % paging.page_size, head),
+                                   params.new_v + params.new_v_strides.offset(entry, row, head),
+                                   load_scale(params.v_scale, params.v_scale_strides, sequence, head));
+}

@@ -1,0 +1,32 @@
+// The parameters of the kernels that append to a cache, decode from it and merge the pieces.
+#pragma once
+#include "attention/pages.cuh"
+#include "attention/softmax.cuh"
+
+struct Batch {
+    int sequences, q_rows;  // rows of one batch entry, or of the whole of a packed tensor
+    int heads, kv_heads;
+    int longest;            // sequences with more queries are the forward kernel's
+    int tiles, teams;       // see decode_schedule.cuh
+};
+
+// One for each sequence and KV head, or none.
+INLINE float load_scale(const char* scales, const Strides& strides, int sequence, int kv_head) {
+    return scales ? load_global(reinterpret_cast<const float*>(scales + strides.offset(sequence, 0, kv_head))) : 1;
+}
+
+struct Params {
+    const char* q;
+    char *k, *v, *out;
+    float* lse;  // may be null, like all that follow
+    char* scratch;
+    const void* sinks;
+    const char *k_scale, *v_scale, *new_k, *new_v;
+    const int* q_offsets;
+    CacheTables cache;
+    Strides q_strides, k_strides, v_strides, out_strides, k_scale_strides, v_scale_strides, new_k_strides, new_v_strides;
+    Band band;
+    Paging paging;
+    Batch batch;
+    Scaling scaling;
+};

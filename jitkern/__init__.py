@@ -3,6 +3,7 @@
 from jitkern import shapes  # noqa: F401 (it tells the runtime how to describe each operation's calls)
 from jitkern.attention.api import attention
 from jitkern.attention.merge import merge_attention
+from jitkern.attention.paged import paged_attention
 from jitkern.errors import CacheMissError, CompileError, JitkernError
 from jitkern.fp8 import Fp8
 from jitkern.gemm.dense import gemm
@@ -20,6 +21,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "merge_attention",
+    "paged_attention",
     "plan",
     "quantize",
 ]

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from jitkern.attention.paged import paged_attention
 from jitkern.compat.flash_attn_common import Tensor, attend, refuse, unpack
+from jitkern.compat.flash_attn_kvcache import Rotary, attend_cache
 
 
 def flash_attn_func(
@@ -82,8 +84,23 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """q, k and v are [tokens, heads, dim]."""
-    refuse(block_table=block_table)
+    """q, k and v are [tokens, heads, dim]. With `block_table`, k and v are [pages, page_size, heads, dim]."""
+    if block_table is not None:
+        refuse(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
+        result = paged_attention(
+            q,
+            k,
+            v,
+            cu_seqlens_k.diff(),
+            block_table,
+            cu_seqlens_q=cu_seqlens_q,
+            scale=softmax_scale,
+            causal=causal,
+            window=window_size,
+            softcap=softcap,
+            return_lse=return_attn_probs,
+        )
+        return (*_with_positive_lse(*result), q.new_empty(0)) if return_attn_probs else result
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return _run(q, k, v, *options, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
@@ -129,6 +146,49 @@ def flash_attn_varlen_qkvpacked_func(
     return _run(q, k, v, *options, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
 
 
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Appends k and v to the caches in place, and returns `out` or `(out, lse)`. Pages may have any size."""
+    refuse(alibi_slopes=alibi_slopes)
+    result = attend_cache(
+        q,
+        k_cache,
+        v_cache,
+        cache_seqlens,
+        cache_batch_idx,
+        block_table,
+        Rotary(rotary_cos, rotary_sin, rotary_interleaved),
+        new_k=k,
+        new_v=v,
+        k_starts=cache_leftpad,
+        scale=softmax_scale,
+        causal=causal,
+        window=window_size,
+        softcap=softcap,
+        return_lse=return_softmax_lse,
+    )
+    return _with_positive_lse(*result) if return_softmax_lse else result
+
+
 def _run(
     q: Tensor,
     k: Tensor,
@@ -145,7 +205,8 @@ def _run(
 ) -> Any:
     refuse(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
     result = attend(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs, **bounds)
-    if not return_attn_probs:
-        return result
-    out, lse = result
-    return out, lse.masked_fill(lse == -torch.inf, torch.inf), q.new_empty(0)
+    return (*_with_positive_lse(*result), q.new_empty(0)) if return_attn_probs else result
+
+
+def _with_positive_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from jitkern.attention.merge import merge_attention
+from jitkern.attention.paged_problem import FP8_DTYPES
 from jitkern.compat.flash_attn_common import Tensor, attend, refuse, unpack
+from jitkern.compat.flash_attn_kvcache import Rotary, attend_cache
 from jitkern.errors import JitkernError
 from jitkern.runtime.arguments import check_tensor
 
@@ -107,6 +109,83 @@ def flash_attn_qkvpacked_func(
             raise JitkernError(f"num_heads_q must leave an even number of the {qkv.shape[2]} heads, got {num_heads_q}")
         q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
     return attend(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: object = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Any:
+    """Appends k and v to the caches in place, and returns `out`, or `(out, lse)` and two empty accumulators.
+
+    `sinks` and `out` are SGLang's additions. As in FlashAttention-3, descales apply only to FP8 tensors.
+    """
+    refuse(attention_chunk=attention_chunk)
+    if k_cache.dtype not in FP8_DTYPES:
+        k_descale = v_descale = None
+    elif q.dtype in FP8_DTYPES:
+        q, qv = q.bfloat16(), None if qv is None else qv.bfloat16()
+        if q_descale is not None:
+            k_descale = q_descale if k_descale is None else q_descale * k_descale
+    result = attend_cache(
+        q,
+        k_cache,
+        v_cache,
+        cache_seqlens,
+        cache_batch_idx,
+        page_table,
+        Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
+        qv,
+        new_k=k,
+        new_v=v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_new=None if k is None else cu_seqlens_k_new,
+        k_starts=cache_leftpad,
+        k_scale=k_descale,
+        v_scale=v_descale,
+        scale=softmax_scale,
+        causal=causal,
+        window=window_size,
+        softcap=softcap,
+        sinks=sinks,
+        return_lse=return_softmax_lse,
+        out=out,
+    )
+    return (*result, *result[1].new_empty(2, 0)) if return_softmax_lse else result
+
+
+def get_scheduler_metadata(*arguments: object, **keywords: object) -> None:
+    """None is needed, since the kernel shares out its own work."""
 
 
 def flash_attn_combine(

@@ -76,7 +76,7 @@ def test_fa3_combine(device):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(fa2, name) for name in ("dropout_p", "alibi_slopes", "block_table")]
+    [(fa2, name) for name in ("dropout_p", "alibi_slopes")]
     + [(fa3, name) for name in ("qv", "q_descale", "k_descale", "v_descale", "attention_chunk")],
 )
 def test_unsupported_arguments_raise(module, name):
@@ -84,6 +84,5 @@ def test_unsupported_arguments_raise(module, name):
     value = {"dropout_p": 0.1, "attention_chunk": 2}.get(name, torch.zeros(1))
     with pytest.raises(jitkern.JitkernError, match=f"{name} is not supported"):
         module.flash_attn_varlen_func(*tensors, *bounds.values(), 4, 4, **{name: value})
-    if name != "block_table":
-        with pytest.raises(jitkern.JitkernError, match=f"{name} is not supported"):
-            module.flash_attn_func(*batched("cpu", 1, 4, 4), **{name: value})
+    with pytest.raises(jitkern.JitkernError, match=f"{name} is not supported"):
+        module.flash_attn_func(*batched("cpu", 1, 4, 4), **{name: value})

@@ -1,0 +1,108 @@
+"""What `flash_attn_with_kvcache` does in both versions before it is `paged_attention`."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from jitkern.attention.paged import paged_attention
+from jitkern.attention.paged_problem import LATENT_DIMS
+from jitkern.attention.problem import DTYPES
+from jitkern.errors import JitkernError
+from jitkern.runtime.arguments import check_tensor
+
+Tensor = torch.Tensor
+
+
+class Rotary(NamedTuple):
+    """`cos` and `sin` are [positions, rotated columns / 2]. `starts` replaces the cache's lengths as positions."""
+
+    cos: Any
+    sin: Any
+    interleaved: bool
+    starts: Tensor | None = None
+
+
+def attend_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: int | Tensor | None,
+    cache_batch_idx: Tensor | None,
+    table: Tensor | None,
+    rotary: Rotary,
+    qv: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """`options` are those of `paged_attention`."""
+    offsets, new_k = options.get("cu_seqlens_q"), options["new_k"]
+    if cache_batch_idx is not None:
+        if check_tensor("cache_batch_idx", cache_batch_idx, (torch.int32,), q.device).dim() != 1:
+            raise JitkernError(f"cache_batch_idx must have shape [batch], got {list(cache_batch_idx.shape)}")
+        # A plain cache is one page for each sequence.
+        table = cache_batch_idx[:, None] if table is None else table[cache_batch_idx.clamp(0, len(table) - 1)]
+    if cache_seqlens is None:
+        if new_k is not None:
+            raise JitkernError("k and v need cache_seqlens to say where they go, got None")
+        cache_seqlens = k_cache.shape[1] * (1 if table is None else table.shape[-1])
+    if isinstance(cache_seqlens, int):
+        sequences = len(q) if offsets is None else len(offsets) - 1
+        cache_seqlens = q.new_full((sequences,), cache_seqlens, dtype=torch.int32)
+
+    if rotary.cos is not None or rotary.sin is not None:
+        starts = _check_rotary(rotary, q, new_k, cache_seqlens)
+        ordered = options["causal"] or any(side not in (-1, None) for side in options["window"] or ())
+        new_offsets = offsets if options.get("cu_seqlens_new") is None else options["cu_seqlens_new"]
+        options["new_k"] = _rotated(new_k, rotary, _positions(new_k, starts, new_offsets, True))
+        q = _rotated(q, rotary, _positions(q, starts, offsets, ordered))
+    if qv is not None:
+        q, k_cache = torch.cat([qv, q], -1), _latent_cache(k_cache, v_cache)
+        if new_k is not None:
+            options["new_k"] = torch.cat([options.pop("new_v"), options["new_k"]], -1)
+    return paged_attention(q, k_cache, v_cache, cache_seqlens, table, **options)
+
+
+def _check_rotary(rotary: Rotary, q: Tensor, new_k: Tensor | None, lengths: Tensor) -> Tensor:
+    """Returns each sequence's first position."""
+    cos = check_tensor("rotary_cos", rotary.cos, DTYPES, q.device)
+    check_tensor("rotary_sin", rotary.sin, DTYPES, q.device, cos.shape)
+    if cos.dim() != 2 or not len(cos) or 2 * cos.shape[1] > q.shape[-1]:
+        raise JitkernError(f"rotary_cos must be [positions, at most {q.shape[-1] // 2}], got {list(cos.shape)}")
+    if new_k is None:
+        raise JitkernError("rotary_cos and rotary_sin need k and v, got None")
+    starts = lengths if rotary.starts is None else rotary.starts
+    return check_tensor("rotary_seqlens", starts, (torch.int32,), q.device, lengths.shape)
+
+
+def _positions(x: Tensor, starts: Tensor, offsets: Tensor | None, ordered: bool) -> Tensor:
+    """Without an order among them, all of a sequence's tokens take its first position."""
+    rows = torch.arange(x.shape[-3], dtype=torch.int32, device=x.device)
+    if offsets is None:
+        return starts[:, None] + rows * ordered
+    sequence = torch.searchsorted(offsets[1:-1].contiguous(), rows, right=True)
+    return starts[sequence] + (rows - offsets[sequence]) * ordered
+
+
+def _rotated(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
+    positions = positions.clamp(0, len(rotary.cos) - 1)
+    cos, sin = (table[positions].unsqueeze(-2).float() for table in rotary[:2])
+    half = cos.shape[-1]
+    pair = [slice(i, 2 * half, 2) if rotary.interleaved else slice(i * half, (i + 1) * half) for i in range(2)]
+    first, second = (x[..., columns].float() for columns in pair)
+    result = x.clone(memory_format=torch.contiguous_format)
+    result[..., pair[0]], result[..., pair[1]] = first * cos - second * sin, first * sin + second * cos
+    return result
+
+
+def _latent_cache(k_cache: Tensor, v_cache: Tensor) -> Tensor:
+    """The cache that both are slices of."""
+    dim, v_dim = LATENT_DIMS
+    if (
+        (k_cache.shape, v_cache.shape[-1]) != ((*v_cache.shape[:-1], dim - v_dim), v_dim)
+        or k_cache.stride() != v_cache.stride()
+        or k_cache.data_ptr() != v_cache.data_ptr() + v_dim * v_cache.itemsize
+    ):
+        raise JitkernError(
+            f"with qv, v_cache and k_cache must be cache[..., :{v_dim}] and cache[..., {v_dim}:{dim}] of one tensor, "
+            f"got shapes {list(v_cache.shape)} and {list(k_cache.shape)}"
+        )
+    return v_cache.as_strided((*v_cache.shape[:-1], dim), v_cache.stride())

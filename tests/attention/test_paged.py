@@ -1,0 +1,178 @@
+"""Paged attention against float64. Every cache holds NaN, and every table garbage, wherever no sequence lies."""
+
+import random
+
+import pytest
+import torch
+
+import jitkern
+from tests.attention.oracle import integers, offsets
+from tests.attention.paged_oracle import cached, check, fresh
+from tests.support import assert_guards_intact, guarded, poisoned, randn
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.mark.parametrize("page", [1, 4, 16, 48, 256, None])
+def test_any_page_size(device, page):
+    check(cached(device, [13, 0, 300, 128, 129], page=page))
+
+
+@pytest.mark.parametrize("sms", [1, 2, 5, 14, 131])
+def test_uneven_lengths_on_any_number_of_sms(device, use_sms, sms):
+    use_sms(sms)
+    check(cached(device, [0, 1500, 1, 0, 127, 260, 0]))
+
+
+def test_one_sequence_over_many_teams(device, use_sms):
+    use_sms(40)
+    check(cached(device, [5000], heads=2, kv_heads=1))
+
+
+@pytest.mark.parametrize("tokens", [3, 33, 70])
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"causal": True, "window": (140, 0)}, {"window": (3, 2)}])
+def test_several_queries(device, tokens, mask):
+    check(cached(device, [400, 2, 70], tokens), **mask)
+
+
+@pytest.mark.parametrize("tokens", [[1, 150, 0, 4, 1], [2, 2, 2, 2, 2], [0, 0, 1, 0, 0]])
+def test_mixed_batches(device, tokens):
+    check(cached(device, [300, 290, 50, 3, 0], tokens), causal=True)
+
+
+def test_rows_outside_all_sequences_come_back_zero(device):
+    call = cached(device, [200, 9], [40, 50])
+    call["cu_seqlens_q"] = integers([2, 3, 6], device)
+    call["q"][:2] = call["q"][6:] = torch.nan
+    out, lse = check(call, sinks=randn(4, dtype=torch.float32, device=device))
+    assert not out[6:].any() and not out[:2].any() and lse[:, 6:].isneginf().all()
+
+
+def test_more_sequences_than_threads_and_than_the_rings_hold(device, use_sms):
+    use_sms(3)
+    tokens = [int(random.random() < 0.2) for _ in range(300)]
+    call = cached(device, [random.randrange(9) for _ in tokens], tokens, page=4, heads=2, kv_heads=1, room=1)
+    check(call, **fresh(call))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "v_dim", "dtype"),
+    [(12, 1, 128, 128, torch.bfloat16), (3, 3, 72, 40, torch.float16), (2, 1, 256, 256, torch.bfloat16)],
+)
+def test_heads_and_dims(device, heads, kv_heads, dim, v_dim, dtype):
+    call = cached(device, [190, 65], 6, heads=heads, kv_heads=kv_heads, dim=dim, v_dim=v_dim, dtype=dtype)
+    check(call, causal=True)
+
+
+@pytest.mark.parametrize("options", [{"softcap": 5.0}, {"scale": -0.3}, {"scale": 0.0}, {"scale": 0.02}])
+def test_scale_softcap_and_sinks(device, options):
+    check(cached(device, [600, 0, 20], 2), sinks=randn(4, dtype=torch.float32, device=device), **options)
+
+
+@pytest.mark.parametrize("size", [1e4, -1e4, 1e30, -1e30])
+def test_pieces_with_huge_equal_logits_are_weighed_by_their_keys(device, size):
+    call = cached(device, [300])
+    call["q"].zero_()[..., 0] = 1
+    call["k_cache"][..., 0] = size
+    check(call, scale=1.0)
+
+
+def test_a_late_large_logit_rescales_the_output(device, use_sms):
+    use_sms(1)
+    for dim in 64, 576:
+        call = cached(device, [270], page=None, heads=2 if dim == 64 else 16, kv_heads=1, dim=dim)
+        call["k_cache"][0, 260, 0] = call["q"][0, 0, 1] * 2
+        check(call)
+
+
+def test_left_padding_and_pages_outside_the_window_are_never_read(device):
+    call = cached(device, [300, 40, 5], 2, page=None)
+    for cache in call["k_cache"], call["v_cache"]:
+        cache[0, :133] = cache[1, :1] = cache[2] = torch.nan
+    out, _ = check(call, k_starts=integers([133, 1, 5], device), causal=True)
+    assert out.isfinite().all()
+
+    call = cached(device, [300], 2)
+    expected, _ = check(call, window=(99, 0))
+    call["page_table"][0, :12] = -1
+    assert torch.equal(jitkern.paged_attention(**call, window=(99, 0)), expected)
+
+
+@pytest.mark.parametrize("page", [1, 16, None])
+def test_append(device, page):
+    call = cached(device, [15, 0, 130], 3, page=page, room=5)
+    check(call, **fresh(call), causal=True)
+    check(call, **fresh(call, 3, 5), causal=True)
+    assert_guards_intact(call["k_cache"])
+    assert call["lengths"].tolist() == [15, 0, 130]
+
+
+def test_append_packed(device):
+    call = cached(device, [15, 0, 130, 7], [1, 20, 0, 2], room=20)
+    check(call, **fresh(call), causal=True)
+    check(call, **fresh(call, 30), cu_seqlens_new=offsets([0, 20, 3, 1], device), causal=True)
+
+
+@pytest.mark.parametrize(("dtype", "cache_dtype", "dim"), [(torch.bfloat16, E4M3, 128), (torch.float16, E5M2, 80)])
+def test_fp8_caches(device, dtype, cache_dtype, dim):
+    call = cached(device, [270, 0, 31], 2, dim=dim, room=2, dtype=dtype, cache_dtype=cache_dtype)
+    scales = torch.rand(2, 3, 2).add(0.3).to(device)
+    check(call)
+    check(call, k_scale=scales[0, 0, 0], v_scale=scales[1, 0])
+    new = fresh(call)
+    new["new_v"][0, 0, 0, 0] = 60000  # saturates
+    check(call, **new, k_scale=scales[0], v_scale=scales[1], causal=True)
+    check(call, **fresh(call, dtype=cache_dtype), k_scale=scales[0], v_scale=scales[1], causal=True)
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "cache_dtype"), [(16, 1, torch.bfloat16), (16, 5, torch.bfloat16), (16, 1, E4M3)]
+)
+def test_mla(device, use_sms, heads, tokens, cache_dtype):
+    use_sms(4)
+    call = cached(device, [200, 0, 70], tokens, heads=heads, kv_heads=1, dim=576, room=5, cache_dtype=cache_dtype)
+    check(call, **fresh(call), causal=True, scale=0.1)
+
+
+def test_strided_tensors(device):
+    call = cached(device, [100, 33], 2, room=2)
+    halves = guarded(torch.stack([call["k_cache"], call["v_cache"]], 1).transpose(2, 3)).transpose(2, 3)
+    call["k_cache"], call["v_cache"] = halves.unbind(1)
+    call["page_table"] = guarded(call["page_table"], strides=(50, 1))
+    new = {name: guarded(tensor, strides=(2048, 512, 128, 1)) for name, tensor in fresh(call).items()}
+    out = poisoned(2, 2, 4, 64, device=device, strides=(72, 1024, 144, 1))
+    assert check(call, **new, out=out)[0] is out
+    assert_guards_intact(out)
+
+
+def test_tensors_that_need_a_copy(device):
+    call = cached(device, [100, 33], 2, room=2)
+    call["q"] = guarded(call["q"], offset=1)
+    call["lengths"] = guarded(call["lengths"], strides=(3,))
+    call["page_table"] = guarded(call["page_table"], strides=(1, 2))
+    new = {name: guarded(tensor, strides=(1, 2, 4, 8)) for name, tensor in fresh(call).items()}
+    out = poisoned(2, 2, 4, 64, device=device, offset=3)
+    assert check(call, **new, out=out, sinks=guarded(randn(4, dtype=torch.float32, device=device), (2,)))[0] is out
+    assert_guards_intact(out)
+
+
+def test_bad_values_on_the_device_stay_in_bounds(device):
+    call = cached(device, [64, 64, 64], [1, 2, 1])
+    call["k_cache"].normal_(), call["v_cache"].normal_()
+    call["lengths"] = integers([-5, 2**31 - 1, 79], device)
+    call["page_table"][0, 0] = -1
+    out = poisoned(4, 4, 64, device=device)
+    check(call, **fresh(call), out=out)
+    for edges in [3, 1, 2, 0], [-9, 2**31 - 1, 2, 77]:
+        jitkern.paged_attention(**call | {"cu_seqlens_q": integers(edges, device)}, **fresh(call), out=out)
+    for tensor in out, call["k_cache"], call["v_cache"]:
+        assert_guards_intact(tensor)
+
+
+def test_empty_calls(device):
+    assert check(cached(device, []))[0].shape == (0, 1, 4, 64)
+    call = cached(device, [3, 4], 0, room=2)
+    check(call, **fresh(call, 2, 2))
+    call = cached(device, [3, 4])
+    assert not check(call | {"page_table": call["page_table"][:, :0]})[0].any()
+    assert not check(call | {name: call[name][:0] for name in ("k_cache", "v_cache")})[0].any()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import jitkern
-from benchmarks import attention, dense, grouped, timing
+from benchmarks import attention, decode, dense, grouped, timing
 from benchmarks.case import Case, Suite, Trial, Workload
 from benchmarks.report import Row
 from jitkern.runtime.kernel import Kernel
@@ -24,6 +24,7 @@ SUITES: dict[str, Suite] = {
     "k_grouped": grouped.k_grouped,
     "attention": attention.attention,
     "varlen": attention.varlen,
+    "decode": decode.decode,
 }
 
 # These compile at their first call and have no way to plan ahead.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import gcd
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Config:
     block_m: int
     block_n: int
     consumers: int
-    schedule: str = "plain"  # how the epilogue hides: plain (not at all), deferred or pingpong
+    schedule: str = "plain"  # deferred and pingpong hide the epilogue, overlapped the FP8 promotion
     cluster_m: int = 1
     cluster_n: int = 1
     split: int = 1
@@ -95,7 +95,7 @@ def resources(traits: Traits, config: Config) -> Resources:
         a_strip=_strip(a, config.block_m),
         b_strip=_strip(b, config.block_n),
         width_step=_width_step(traits, config),
-        out_transposed=(traits.order == Order.column_major) != config.swapped,
+        out_transposed=_out_transposed(traits, config),
         piece_n=piece_n,
         staged_pieces=staged_pieces,
         epilogue_bytes=epilogue_bytes,
@@ -129,13 +129,12 @@ _TILES = {
         (256, 2, 16, 32, 48, 64, 128),
     ],
     "wide": [
-        (64, 1, 32, 64, 96, 112, 128, 144, 192),
+        (64, 1, 32, 48, 64, 96, 112, 128, 144, 192),
         (128, 2, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
         (192, 3, 128, 176, 192),
         (256, 2, 112, 128),
     ],
 }
-_PINGPONG_TILES = ((128, 128), (128, 160), (128, 192))
 _SPLITS = (2, 3, 4, 5, 6, 8)
 _MOST_STAGES = 16
 
@@ -143,37 +142,58 @@ _MOST_STAGES = 16
 @lru_cache(maxsize=256)
 def _configs(traits: Traits) -> list[Config]:
     configs = []
-    for tiling in _tilings(traits):
-        plain = Config(*tiling)
-        pairings = (
-            [(1, 1), (2, 1)] if tiling[2] < 64 or _width_step(traits, plain) < tiling[2] else [(1, 1), (2, 1), (1, 2)]
-        )
-        configs += [Config(*tiling, *pair, 1, stages) for stages in _stage_counts(traits, plain) for pair in pairings]
-        if (
-            traits.grouping == Grouping.batch
-            and plain.slabs == 1
-            and plain.schedule != "pingpong"
-            and plain.block_n <= 144
-            and plain.consumers < 3
-        ):
+    for tile in _tilings(traits):
+        sizes = (tile.family, tile.block_m, tile.block_n, tile.consumers)
+        pairs_columns = tile.block_n >= 64 and _width_step(traits, tile) == tile.block_n
+        for stages in _stage_counts(traits, tile):
+            configs += [
+                Config(*sizes, tile.schedule, *pair, 1, stages)
+                for pair in ((1, 1), (2, 1), (1, 2))[: 2 + pairs_columns]
+            ]
+        if traits.grouping == Grouping.batch and tile.slabs == 1 and tile.block_m <= 128 and tile.block_n <= 144:
+            if tile.schedule == "deferred" and traits.scaled and tile.block_n == 128:
+                continue  # its overlapped twin is split
             for split in _SPLITS:
-                parts = (*tiling[:4], "plain", 1, 1, split)
+                parts = (*sizes, "plain" if tile.schedule == "deferred" else tile.schedule, 1, 1, split)
                 configs += [Config(*parts, stages) for stages in _stage_counts(traits, Config(*parts))]
     return configs
 
 
-def _tilings(traits: Traits) -> Iterator[tuple[str, int, int, int, str]]:
-    narrow = traits.out_dtype.itemsize == 2 and traits.order != Order.strided and not traits.accumulate
+def _tilings(traits: Traits) -> Iterator[Config]:
     for family, rows in _TILES.items():
         for block_m, consumers, *widths in rows:
             for block_n in widths:
-                for schedule in ("deferred", "plain") if narrow and block_m * block_n >= 128 * 128 else ("plain",):
-                    config = Config(family, block_m, block_n, consumers, schedule)
-                    if _live_registers(traits, config) <= _tile_registers(config) - 8:
-                        yield family, block_m, block_n, consumers, schedule
-                        break
-                if (block_m, block_n) in _PINGPONG_TILES and not traits.scaled:
-                    yield family, block_m, block_n, consumers, "pingpong"
+                tile = partial(Config, family, block_m, block_n, consumers)
+                hidden = [config for config in map(tile, _schedules(traits, tile())) if _fits_registers(traits, config)]
+                yield from hidden
+                if all(config.schedule == "pingpong" for config in hidden) and _fits_registers(traits, tile()):
+                    yield tile()
+
+
+def _schedules(traits: Traits, tile: Config) -> Iterator[str]:
+    """The ways to hide something that are worth their registers. A tile that has one never runs plain."""
+    narrow = traits.out_dtype.itemsize == 2
+    if narrow and not traits.accumulate and _staged(traits, tile) and tile.block_m * tile.block_n >= 128 * 128:
+        yield "deferred"
+    if traits.scaled:
+        # At other widths ptxas serialises the overlapped products.
+        if tile.slabs == 1 and tile.block_n in (32, 64, 128) and _width_step(traits, tile) == tile.block_n:
+            yield "overlapped"
+    elif (
+        tile.block_m == 128
+        and tile.block_n in ((128, 160) if narrow else (128, 192))
+        and not (narrow and traits.accumulate)
+    ):
+        yield "pingpong"
+
+
+def _fits_registers(traits: Traits, config: Config) -> bool:
+    reads_old = traits.accumulate and traits.out_dtype.itemsize == 2 and _out_transposed(traits, config)
+    return _live_registers(traits, config) * (2 if reads_old else 1) <= _tile_registers(config) - 8
+
+
+def _out_transposed(traits: Traits, config: Config) -> bool:
+    return (traits.order == Order.column_major) != config.swapped
 
 
 def _stage_counts(traits: Traits, config: Config) -> list[int]:
@@ -196,7 +216,11 @@ def _tile_registers(config: Config, halved: bool = False) -> int:
 
 def _live_registers(traits: Traits, config: Config) -> int:
     sums = config.slabs * config.block_n // 2
-    return sums + (config.block_n // 2 if traits.scaled else 0) + (sums // 2 if config.schedule == "deferred" else 0)
+    return (
+        sums
+        + (config.block_n // 2 if traits.scaled else 0) * (1 + (config.schedule == "overlapped"))
+        + (sums // 2 if config.schedule == "deferred" else 0)
+    )
 
 
 def _fits_half(traits: Traits, config: Config) -> bool:

@@ -25,7 +25,7 @@ LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 _PREFETCH_BYTES = 96 * 1024  # for each block: about what memory delivers in the gap between two kernels
 _LEAD_STEPS = 4
 
-EXPERIMENT = {"UNROLL": 4, "TURNS": 1, "AHEAD": True, "PIN": True}
+EXPERIMENT = {"RUN": 4, "OUT_LEAD": 4}
 RUN: dict[str, int] = {}
 
 
@@ -84,6 +84,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "CONSUMERS": config.consumers,
             "PINGPONG": config.schedule == "pingpong",
             "DEFERRED": config.schedule == "deferred",
+            "OVERLAPPED": config.schedule == "overlapped",
             "CLUSTER_M": config.cluster_m,
             "CLUSTER_N": config.cluster_n,
             "SPLIT": config.split,

@@ -8,8 +8,10 @@ from cuda.bindings import nvrtc
 
 from jitkern.errors import CompileError, JitkernError
 
+_QUIET = "--diag-suppress=128,177"  # unreachable code and unused constants, which specialising leaves behind
+
 # --no-cache: a hit in NVRTC's own cache loses the ptxas report, and jitkern has a cache already.
-OPTIONS = ("-arch=sm_90a", "-std=c++20", "-default-device", "--minimal", "--no-cache", "--ptxas-options=-v")
+OPTIONS = ("-arch=sm_90a", "-std=c++20", "-default-device", "--minimal", "--no-cache", "--ptxas-options=-v", _QUIET)
 
 _OLDEST = (12, 9)
 
@@ -37,7 +39,11 @@ def compile_source(name: str, source: str, headers: Mapping[str, str], options: 
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), len(names), texts, names))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)[:-1].decode(errors="replace")
+        log = (
+            _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            .rstrip(b"\0")
+            .decode(errors="replace")
+        )
         if status:
             raise CompileError(f"{name} did not compile ({status.name}):\n{log}")
         return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)

@@ -51,6 +51,9 @@ INLINE void load_operand(bool weights, const Params& p, Shared shared) {
             });
             // No sooner, so that the next kernel's prefetch fills the gap between the two and competes with neither.
             if (left == lead) let_next_kernel_start();
+            // TMA adds much faster to lines that are already in L2.
+            if constexpr (ACCUMULATE && STAGED && OUT_LEAD > 0)
+                if (!weights && left == lesser(tile.steps(), OUT_LEAD) && elect_one()) Outbox<Out>::prefetch(p, tile);
         }
     }
     if (weights) {
@@ -86,7 +89,7 @@ INLINE void consume(const Params& p, Shared shared, Seat seat) {
 
     Slot<STAGES> slot;
     Scheduler scheduler;
-    if ((PINGPONG || TAKES_TURNS) && seat.warpgroup == CONSUMERS - 1) pass_turn(seat);
+    if ((PINGPONG || TAKES_TURNS) && seat.warpgroup == 1) pass_turn(seat);
     for (int turn = 0;; turn ^= 1) {
         Work tile;
         const bool found = scheduler.next(p, tile);
@@ -131,8 +134,7 @@ INLINE void consume(const Params& p, Shared shared, Seat seat) {
 
 KERNEL(Params, p) {
     constexpr int LOADER = 4 * CONSUMERS;
-    Shared shared;
-    if (PIN) shared.base = shuffle(shared.base, 0);
+    const Shared shared;
     const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that it is uniform
     if (warp == LOADER || warp == LOADER + 1) {
         if (elect_one()) prefetch(warp == LOADER, p, shared);

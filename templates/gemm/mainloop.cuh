@@ -53,45 +53,50 @@ INLINE void multiply_plain(Sums& sums, bool started, int steps, Shared shared, S
     shared.ring().release(previous);
 }
 
-// FP8 products keep too few bits to sum in place, so each step's is scaled and added in float32. The tensor cores
-// meanwhile serve the other warpgroups.
-template <int WIDTH>
-INLINE void multiply_scaled(Sums& sums, const Work& tile, Shared shared, Slot<STAGES>& slot, Seat seat, auto meanwhile) {
+// FP8 products keep too few bits to sum in place, so each slab's product of each step is scaled and added in float32.
+// This does STEPS steps, the first being loaded already. With more than one, the next product is in flight during each
+// promotion; ptxas allows that only within an unrolled run. With one, the tensor cores serve the other warpgroups.
+template <int WIDTH, int STEPS>
+INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, Slot<STAGES>& slot, Seat seat, auto meanwhile) {
+    static_assert(STEPS == 1 || SLABS == 1);
     // A thread has two columns in every eight. Their scales are fetched under the wgmmas if registers allow.
     constexpr int SHARING = greater(B_SCALE_SEGMENT, 8), COLUMN_SCALES = ceil_div(WIDTH, SHARING);
     constexpr bool FETCH_EARLY = B_SCALE_SEGMENT > 1 || WIDTH / 4 <= SPARE_REGISTERS;
-    const bool in_turns = TAKES_TURNS && (SPLIT > 1 || tile.rows.size() > BLOCK_M - 64 * SLABS);
-    if (AHEAD && tile.steps() > 0) shared.ring().wait_full(slot);
-#pragma unroll UNROLL
-    for (int left = tile.steps(); left > 0; --left) {
-        if (!AHEAD) shared.ring().wait_full(slot);
+    Float2 fetched[COLUMN_SCALES];
+    float products[2][WIDTH / 2];
+    const auto start = [&](float* product, u32 stage, int slab) {
+        if (in_turns) wait_for_turn(seat);
+        wgmma_fence();
+        issue<WIDTH>(product, shared, stage, seat, slab, false);
+        wgmma_commit();
+        if (in_turns) pass_turn(seat);
+    };
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
         const u32 stage = slot.stage;
-        slot.next();
-        const ScalesA a_scales = shared.a_scales(stage);
-        const ScalesB b_scales = shared.b_scales(stage);
+        const bool overlaps = step + 1 < STEPS;
+        float* const product = products[step % 2];
         const auto fetch = [&](int i) -> Float2 {
-            if constexpr (B_SCALE_SEGMENT == 1) return load_shared<Float2>(b_scales.at(seat.column(4 * i)));
-            const float both = load_shared<float>(b_scales.at(i * SHARING));
+            const ScalesB scales = shared.b_scales(stage);
+            if constexpr (B_SCALE_SEGMENT == 1) return load_shared<Float2>(scales.at(seat.column(4 * i)));
+            const float both = load_shared<float>(scales.at(i * SHARING));
             return {both, both};
         };
-        Float2 fetched[COLUMN_SCALES];
+        slot.next();
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) {
-            float product[WIDTH / 2];
-            if (in_turns) wait_for_turn(seat);
-            wgmma_fence();
-            issue<WIDTH>(product, shared, stage, seat, slab, false);
-            wgmma_commit();
-            if (in_turns) pass_turn(seat);
+            if (step == 0) start(product, stage, slab);
             if (slab == 0) meanwhile();
-            const float upper = load_shared<float>(a_scales.at(seat.row(slab, 0)));
-            const float lower = A_SCALE_SEGMENT == 1 ? load_shared<float>(a_scales.at(seat.row(slab, 2))) : upper;
-            if (FETCH_EARLY && slab == 0) {
+            const float upper = load_shared<float>(shared.a_scales(stage).at(seat.row(slab, 0)));
+            const float lower = A_SCALE_SEGMENT == 1 ? load_shared<float>(shared.a_scales(stage).at(seat.row(slab, 2))) : upper;
 #pragma unroll
-                for (int i = 0; i < COLUMN_SCALES; ++i) fetched[i] = fetch(i);
-            }
-            if (AHEAD && slab == SLABS - 1 && left > 1) shared.ring().wait_full(slot);
-            wgmma_wait<0>();
+            for (int i = 0; i < COLUMN_SCALES; ++i)
+                if (FETCH_EARLY && slab == 0) fetched[i] = fetch(i);
+
+            // Here the wait for the next stage costs nothing. After the promotion it would idle the tensor cores.
+            if (slab == SLABS - 1 && (overlaps || more)) shared.ring().wait_full(slot);
+            if (overlaps) start(products[(step + 1) % 2], slot.stage, slab), wgmma_wait<1>();
+            else wgmma_wait<0>();
             pin_sums<WIDTH>(product);
             if (FETCH_EARLY && slab == SLABS - 1) shared.ring().release(stage);
 #pragma unroll
@@ -103,12 +108,26 @@ INLINE void multiply_scaled(Sums& sums, const Work& tile, Shared shared, Slot<ST
                     sums[slab][i + j] = multiply_add(scale, product[i + j], sums[slab][i + j]);
                 }
             }
+            if (overlaps) pin_sums<WIDTH>(sums[slab]);  // or the promotion sinks below the next use of its product
         }
         if constexpr (!FETCH_EARLY) {
             sync_warp();
             shared.ring().release(stage);
         }
     }
+}
+
+template <int WIDTH>
+INLINE void multiply_scaled(Sums& sums, const Work& tile, Shared shared, Slot<STAGES>& slot, Seat seat, auto meanwhile) {
+    const bool in_turns = TAKES_TURNS && (SPLIT > 1 || tile.rows.size() > 64);  // not if a warpgroup sits out
+    int left = tile.steps();
+    if (left > 0) shared.ring().wait_full(slot);
+    if constexpr (OVERLAPPED) {
+#pragma unroll 1
+        for (; left >= RUN; left -= RUN) promote_steps<WIDTH, RUN>(sums, left > RUN, false, shared, slot, seat, meanwhile);
+    }
+#pragma unroll 1
+    for (; left > 0; --left) promote_steps<WIDTH, 1>(sums, left > 1, in_turns, shared, slot, seat, meanwhile);
 }
 
 // A warpgroup whose rows all lie past the edge leaves the tensor cores to the others, but keeps the ring turning.

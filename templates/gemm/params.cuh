@@ -30,12 +30,14 @@ struct Params {
 
 constexpr bool SCALED = sizeof(A) == 1;
 constexpr int STEP_BYTES = BLOCK_K * sizeof(A);
-constexpr bool TAKES_TURNS = SCALED && CONSUMERS > 1 && TURNS > 0;
 
 // Ping-pong gives each consumer warpgroup tiles of its own; otherwise they split each tile's rows.
 constexpr int TEAM = PINGPONG ? 1 : CONSUMERS;
 constexpr int SLABS = BLOCK_M / TEAM / 64;
 static_assert(SLABS * TEAM * 64 == BLOCK_M && BLOCK_N % 16 == 0 && CLUSTER == CLUSTER_M * CLUSTER_N * SPLIT);
+
+// Two FP8 warpgroups with short passes fall into step, and promote at the same time, unless they take turns.
+constexpr bool TAKES_TURNS = SCALED && !OVERLAPPED && CONSUMERS == 2 && SLABS == 1 && BLOCK_N >= 96 && BLOCK_N <= 160;
 
 // A warpgroup's sums. Entry i of a slab is row 16 warp + lane / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (lane % 4) + i % 2.
 using Sums = float[SLABS][BLOCK_N / 2];
@@ -55,6 +57,6 @@ INLINE int cluster_rank() { return u32(block_index()) % CLUSTER; }
 // Named barriers, one of each for every consumer warpgroup. 0 is sync_block().
 constexpr int STAGING_BARRIER = 1, TURN_BARRIER = STAGING_BARRIER + CONSUMERS;
 
-// The consumer warpgroups take turns at the tensor cores, in a ring.
+// Two consumer warpgroups' turns at the tensor cores.
 INLINE void wait_for_turn(Seat seat) { named_sync(TURN_BARRIER + seat.warpgroup, 256); }
-INLINE void pass_turn(Seat seat) { named_arrive(TURN_BARRIER + (seat.warpgroup + 1 == CONSUMERS ? 0 : seat.warpgroup + 1), 256); }
+INLINE void pass_turn(Seat seat) { named_arrive(TURN_BARRIER + 1 - seat.warpgroup, 256); }

@@ -57,7 +57,7 @@ def rounded(size: int) -> int:
 
 @lru_cache(maxsize=16384)
 def choose(traits: Traits, load: Load, target: Target) -> Config:
-    configs = target.selection.narrow(legal_configs(traits, load, target.sms))
+    configs = target.narrow(legal_configs(traits, load, target.sms), traits, load)
     best = min(configs, key=lambda config: microseconds(traits, load, config, target.sms))
     logger.info("%s at %s: %s", target.selection.operation, load, best)
     return best

@@ -22,6 +22,7 @@ from jitkern.runtime.device import resolve
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import warm_key
 
@@ -92,6 +93,7 @@ def _prepare(
         options = {"activation": activation, "accumulate": accumulate, "out_dtype": result_dtype(a, out, out_dtype)}
         return lambda a, b, bias, _, out: gemm(quantize(a), b, bias=bias, out=out, **options), None
     product = _validate(a, b, bias, activation, out, accumulate, out_dtype)
+    record("gemm", product.problem)
     device, target = resolve("gemm", product.a.device)
     if device is not None and (plan := product.plan(target)).launches:
         run = bind(plan.launches[0], device)

@@ -24,6 +24,7 @@ from jitkern.runtime.integers import ceil_div
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import settings, warm_key
 
@@ -133,6 +134,7 @@ def _prepare(
             quantize(a), b, out=out, **options, **{name or "offsets": table}
         )
     product = _validate(a, b, name, table, expected_rows, out, accumulate, out_dtype)
+    record("grouped_gemm", product.problem)
     device, target = resolve("grouped_gemm", product.a.device)
 
     def in_torch(a: Matrix, b: Matrix, _: None, table: torch.Tensor, out: torch.Tensor) -> None:

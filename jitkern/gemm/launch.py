@@ -25,7 +25,7 @@ LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 _PREFETCH_BYTES = 96 * 1024  # for each block: about what memory delivers in the gap between two kernels
 _LEAD_STEPS = 4
 
-EXPERIMENT = {"RUN": 4, "OUT_LEAD": 4}
+EXPERIMENT: dict[str, int] = {}
 RUN: dict[str, int] = {}
 
 

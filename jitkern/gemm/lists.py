@@ -21,6 +21,7 @@ from jitkern.runtime.integers import ceil_div
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import Plan
+from jitkern.runtime.record import record
 from jitkern.runtime.settings import warm_key
 
 _Call = Callable[[Sequence[Any], Sequence[Any], Sequence[torch.Tensor] | None], Sequence[torch.Tensor]]
@@ -110,6 +111,7 @@ def validate_list(
 def _prepare(a: Sequence[Any], b: Sequence[Any], outs: Sequence[Any] | None, accumulate: bool, out_dtype: Any) -> _Call:
     listing = validate_list(a, b, outs, accumulate, out_dtype)
     _, outputs, copies, where = listing
+    record("lists", listing.problems)
     device, target = resolve("grouped_gemm", where)
     plan = listing.plan(target)
     runs = [bind(launch, device) for launch in plan.launches] if device is not None else None

@@ -33,7 +33,10 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def compile_source(name: str, source: str, headers: Mapping[str, str], options: Sequence[str] = OPTIONS) -> Compiled:
+def compile_source(
+    name: str, source: str, headers: Mapping[str, str], options: Sequence[str] = OPTIONS, ptx: bool = False
+) -> Compiled:
+    """With `ptx`, the result holds that in place of the cubin."""
     version()
     texts, names = [text.encode() for text in headers.values()], [header.encode() for header in headers]
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), len(names), texts, names))
@@ -46,6 +49,8 @@ def compile_source(name: str, source: str, headers: Mapping[str, str], options: 
         )
         if status:
             raise CompileError(f"{name} did not compile ({status.name}):\n{log}")
+        if ptx:
+            return Compiled(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)[:-1], log)
         return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

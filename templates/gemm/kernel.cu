@@ -51,13 +51,13 @@ INLINE void load_operand(bool weights, const Params& p, Shared shared) {
             });
             // No sooner, so that the next kernel's prefetch fills the gap between the two and competes with neither.
             if (left == lead) let_next_kernel_start();
-            // TMA adds much faster to lines that are already in L2.
-            if constexpr (ACCUMULATE && STAGED && OUT_LEAD > 0)
-                if (!weights && left == lesser(tile.steps(), OUT_LEAD) && elect_one()) Outbox<Out>::prefetch(p, tile);
+            // TMA adds faster to lines that are in L2 already. Larger tiles would push each other out before their turn.
+            if constexpr (ACCUMULATE && STAGED && BLOCK_M * BLOCK_N <= 128 * 64)
+                if (!weights && left == lesser(tile.steps(), 8) && elect_one()) Outbox<Out>::prefetch(p, tile);
         }
     }
     if (weights) {
-        let_next_kernel_start();
+        if (p.common.lead_steps >= 0) let_next_kernel_start();
         shared.ring().drain(slot);
     }
 }

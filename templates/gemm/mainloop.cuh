@@ -123,6 +123,7 @@ INLINE void multiply_scaled(Sums& sums, const Work& tile, Shared shared, Slot<ST
     int left = tile.steps();
     if (left > 0) shared.ring().wait_full(slot);
     if constexpr (OVERLAPPED) {
+        constexpr int RUN = 4;
 #pragma unroll 1
         for (; left >= RUN; left -= RUN) promote_steps<WIDTH, RUN>(sums, left > RUN, false, shared, slot, seat, meanwhile);
     }

@@ -1,7 +1,7 @@
 """The shapes of attention's operations."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from jitkern.attention import forward_config
 from jitkern.attention.api import attention
 from jitkern.attention.merge import merge_attention
 from jitkern.attention.problem import Problem
@@ -76,6 +77,10 @@ class Heads(Shape):
 @dataclass(frozen=True, kw_only=True)
 class Attention(Heads):
     operation = "attention"
+
+    def configs(self, sms: int) -> Sequence[Any]:
+        problem: Any = self.plan().problem
+        return forward_config.legal_configs(problem.variant, problem.group)
 
     def call(self, tensors: Tensors) -> partial[Any]:
         length, kv_heads = self.length or 1, self.kv_heads or self.heads

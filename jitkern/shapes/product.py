@@ -5,16 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, Literal, Self
 
 import torch
 
 from jitkern.errors import JitkernError
 from jitkern.fp8 import SCALE_BLOCK
-from jitkern.gemm.cost import rounded
+from jitkern.gemm.config import Config, legal_configs
+from jitkern.gemm.cost import microseconds, rounded
 from jitkern.gemm.dense import gemm
 from jitkern.gemm.grouped import grouped_gemm
 from jitkern.gemm.launch import LIST_CAPACITY
+from jitkern.gemm.lists import validate_list
 from jitkern.gemm.operands import Matrix
 from jitkern.gemm.problem import Activation, Grouping, Load, Order, Problem, Traits
 from jitkern.runtime.integers import ceil_div, round_up
@@ -22,7 +25,7 @@ from jitkern.runtime.record import DESCRIBERS
 from jitkern.runtime.tuned import SUBJECTS
 from jitkern.shapes.quantize import BLOCKS, BlockName, Quantize
 from jitkern.shapes.shape import Shape
-from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, FloatType, Tensors
+from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, META, FloatType, Tensors
 
 _B_BLOCKS = {"128x128": "128x128", "128x1": "1x128", "column": "row", "tensor": "tensor"}  # of b, and of b.mT
 _ORDERS: dict[Order, Any] = {Order.row_major: "rows", Order.column_major: "columns", Order.strided: "strided"}
@@ -78,6 +81,20 @@ class Product(Shape):
             last = min(rounded(first), most_tokens)
             yield from map(self.with_tokens, dict.fromkeys((first, min(first + 1, last), last)))
             first = last + 1
+
+    def configs(self, sms: int) -> Sequence[Config]:
+        return list(self.estimates(sms))
+
+    def estimates(self, sms: int) -> dict[Config, float]:
+        """The cost model's microseconds for each legal config, fastest first."""
+        traits, load = self.ranked_on()
+        times = {config: microseconds(traits, load, config, sms) for config in legal_configs(traits, load, sms)}
+        return dict(sorted(times.items(), key=itemgetter(1)))
+
+    def ranked_on(self) -> tuple[Traits, Load]:
+        problem = self.plan().problem
+        assert isinstance(problem, Problem)
+        return problem.traits, problem.load
 
     def _backward(self, kind: type["Product"], along_m: dict[str, Any], along_k: dict[str, Any]) -> Iterator[Shape]:
         """The products for the gradients of a and b: as autograd makes them, or in FP8 by DeepSeek-V3's recipe."""
@@ -157,11 +174,6 @@ class GroupedGemm(Product):
     groups: int
     form: Literal["offsets", "spans", "counts", "k_offsets", "list", "batch"] = "offsets"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.groups > 2**16:
-            raise JitkernError(f"groups must be at most {2**16}, got {self.groups}")
-
     @property
     def tokens_along_k(self) -> bool:
         return self.form == "k_offsets" or (self.form == "list" and super().tokens_along_k)
@@ -183,6 +195,13 @@ class GroupedGemm(Product):
             )
             sizes: Any = {"m": self.n, "n": self.k, "k": self.m, "groups": self.groups, "sms": self.sms}
             yield GroupedGemm(**sizes, **recipe, dtype=self.dtype, out="fp32", accumulate=True)
+
+    def ranked_on(self) -> tuple[Traits, Load]:
+        if self.form != "list":
+            return super().ranked_on()
+        call = self.call(META)
+        problems = validate_list(call.args[0], call.args[1], call.keywords["out"], self.accumulate, None).problems
+        return problems[0].traits, _list_load(problems)
 
     def call(self, tensors: Tensors) -> partial[Any]:
         m, n, k, groups = self.m or 1, self.n, self.k or 0, self.groups
@@ -267,12 +286,16 @@ def _describe_lists(problems: Sequence[Problem]) -> Iterator[Shape]:
         if problem.m and problem.n:
             alike[problem.traits].append(problem)
     for traits, group in alike.items():
-        m, n, k = (
-            rounded(ceil_div(sum(sizes), len(group))) for sizes in zip(*(p.load[:3] for p in group), strict=True)
-        )
-        shape = _grouped_gemm(traits, Load(m, n, k, min(len(group), LIST_CAPACITY)))
-        by_column = traits.b.granule == 1 and k > SCALE_BLOCK and not any(problem.b.scales[1] for problem in group)
+        load = _list_load(group)
+        shape = _grouped_gemm(traits, load)
+        by_column = traits.b.granule == 1 and load.k > SCALE_BLOCK and not any(each.b.scales[1] for each in group)
         yield replace(shape, b_scales="column") if by_column else shape
+
+
+def _list_load(problems: Sequence[Problem]) -> Load:
+    sizes = zip(*(problem.load[:3] for problem in problems), strict=True)
+    m, n, k = (rounded(ceil_div(sum(size), len(problems))) for size in sizes)
+    return Load(m, n, k, min(len(problems), LIST_CAPACITY))
 
 
 SUBJECTS.update(gemm=_gemm, grouped_gemm=_grouped_gemm)

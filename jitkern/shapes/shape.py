@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import partial
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
@@ -13,6 +13,7 @@ from jitkern.runtime.selection import spell
 from jitkern.shapes.tensors import META, Tensors
 
 MOST = 2**30
+_SMALLER_LIMITS = {"groups": 2**16, "parts": 2**16}  # each of these costs time even in a plan
 
 KINDS: dict[str, type["Shape"]] = {}
 
@@ -28,6 +29,12 @@ class Shape:
     may_be_zero: ClassVar[tuple[str, ...]] = ()
 
     sms: int | None = None
+
+    def check_sizes(self) -> None:
+        for name, value in vars(self).items():
+            least, most = 0 if name in self.may_be_zero else 1, _SMALLER_LIMITS.get(name, MOST)
+            if type(value) is int and not least <= value <= most:
+                raise JitkernError(f"{name} must be from {least} to {most}, got {value}")
 
     def __init_subclass__(cls) -> None:
         if "operation" in vars(cls):
@@ -53,6 +60,10 @@ class Shape:
         """A call of this shape, which must name its tokens."""
         raise NotImplementedError
 
+    def configs(self, sms: int) -> Sequence[Any]:
+        """The legal configs, where there is a choice."""
+        return ()
+
     def plan(self) -> Plan:
         call = self.call(META)
         return plan(call.func, *call.args, **call.keywords)
@@ -75,10 +86,12 @@ def parse(text: str) -> Shape:
             raise JitkernError(f"{operation} takes NAME=VALUE for {', '.join(known)}; got {_quoted(item)}")
         if name in values:
             raise JitkernError(f"{name} is given twice")
-        values[name] = _value(name, value if "=" in item else None, known[name].type, name in kind.may_be_zero)
+        values[name] = _value(name, value if "=" in item else None, known[name].type)
     if missing := [name for name, field in known.items() if field.default is MISSING and name not in values]:
         raise JitkernError(f"{operation} needs {' and '.join(f'{name}=' for name in missing)}")
-    return kind(**values)
+    shape = kind(**values)
+    shape.check_sizes()
+    return shape
 
 
 def ladder(most: int) -> list[int]:
@@ -90,16 +103,14 @@ def power_of_two_above(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def _value(name: str, text: str | None, annotation: Any, may_be_zero: bool) -> Any:
+def _value(name: str, text: str | None, annotation: Any) -> Any:
     """`text` is None for a bare name, which turns a flag on."""
     kind = annotation if get_origin(annotation) in (None, Literal) else get_args(annotation)[0]  # of `X | None`
     value: object
     if kind is bool:
         value, expected = _FLAGS.get("1" if text is None else text), "0 or 1"
     elif kind is int:
-        least = 0 if may_be_zero else 1
-        valid = text is not None and text.isdecimal() and len(text) < 12 and least <= int(text) <= MOST
-        value, expected = int(text or 0) if valid else None, f"a whole number from {least} to {MOST}"
+        value, expected = int(text) if text and text.isdecimal() and len(text) < 19 else None, "a whole number"
     elif kind is float:
         value, expected = _number(text or ""), "a number"
     else:

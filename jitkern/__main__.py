@@ -1,0 +1,3 @@
+from jitkern.cli import main
+
+main()

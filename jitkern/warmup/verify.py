@@ -1,0 +1,40 @@
+"""Running a shape on random data, with the kernels and with the reference."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from jitkern.fp8 import Fp8
+from jitkern.runtime.settings import overridden
+from jitkern.shapes.shape import Shape
+from jitkern.shapes.tensors import Tensors
+
+# Of an element's size plus that of a typical one. Rounding to bfloat16 gives up to 1/256, and a wrong tile about 1.
+TOLERANCE = 1 / 32
+
+
+def error_of(shape: Shape, device: torch.device) -> float:
+    """The largest relative error of any element. It is NaN where only one of the two left an element unwritten."""
+    with torch.no_grad():
+        actual = list(_tensors(shape.call(Tensors(device))()))
+        with overridden(JITKERN_KERNEL="reference"):
+            expected = list(_tensors(shape.call(Tensors(device))()))
+    errors = [_error(*pair) for pair in zip(actual, expected, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+def _tensors(result: Any) -> Iterator[torch.Tensor]:
+    if isinstance(result, list | tuple):
+        for each in result:
+            yield from _tensors(each)
+    else:
+        yield result.dequantize() if isinstance(result, Fp8) else result
+
+
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    actual, expected = actual.float(), expected.float()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    squares = expected.nan_to_num(0, 0, 0).square()
+    typical = squares.mean(-1, keepdim=True).maximum(squares.mean()).sqrt()
+    return ((actual - expected).abs() / (expected.abs() + typical)).masked_fill(same, 0).max()

@@ -1,0 +1,145 @@
+"""JITKERN_RECORD, and that warming a record made at one token count serves every other."""
+
+import logging
+import multiprocessing
+import random
+from functools import partial
+
+import pytest
+import torch
+
+import jitkern
+from jitkern import attention, gemm, grouped_gemm, merge_attention, quantize
+from jitkern.runtime.lines import read_lines
+from jitkern.shapes.shape import parse
+from tests.warmup.support import fp8, meta, missing, table
+
+F16, F32, E5M2 = torch.float16, torch.float32, torch.float8_e5m2
+MOST = 300
+
+
+def weight(*shape, block=(128, 128), **options):
+    return fp8(*shape, block=block, **options).mT
+
+
+def packed(t, dim=64, **options):
+    offsets = table(t % 7 + 2)
+    q, k = meta(t, 8, dim), meta(t * 5, 2, dim)
+    return partial(attention, q, k, k, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options)
+
+
+PROGRAMS = {
+    "linear": lambda t: partial(gemm, meta(t, 512), meta(1024, 512).T),
+    "tokens in two dimensions": lambda t: partial(gemm, meta(1, t, 512), meta(512, 1024)),
+    "epilogue": lambda t: partial(gemm, meta(t, 77), meta(99, 77).T, bias=meta(99, dtype=F32), activation="gelu"),
+    "float32 result": lambda t: partial(gemm, meta(t, 64, dtype=F16), meta(64, 64, dtype=F16), out_dtype=F32),
+    "transposed result": lambda t: partial(gemm, meta(t, 512), meta(1024, 512).T, out=meta(1024, t).T),
+    "transposed input": lambda t: partial(gemm, meta(512, t).T, meta(1024, 512).T),
+    "no depth": lambda t: partial(gemm, meta(t, 0), meta(64, 0).T),
+    "weight gradient": lambda t: partial(gemm, meta(t, 512).T, meta(t, 256), out=meta(512, 256), accumulate=True),
+    "sliced batch": lambda t: partial(gemm, meta(3, t + 1, 512)[:, 1:], meta(1024, 512).T),
+    "batched product": lambda t: partial(gemm, meta(16, t, 500), meta(16, 500, 120)),
+    "quantised on the way": lambda t: partial(gemm, meta(t, 512, dtype=F16), weight(1024, 512)),
+    "scales by column": lambda t: partial(gemm, fp8(t, 512, block=(1, None)), weight(256, 512, block=(1, None))),
+    "one scale": lambda t: partial(gemm, fp8(t, 512, block=(None, None)), weight(256, 512, dtype=E5M2)),
+    "fp8 weight gradient": lambda t: partial(gemm, fp8(512, t), weight(256, t, block=(1, 128)), out_dtype=F32),
+    "offsets": lambda t: partial(grouped_gemm, meta(8 * t, 512), meta(32, 256, 512).mT, table(32)),
+    "spans": lambda t: partial(grouped_gemm, fp8(t + 512, 512), weight(4, 256, 512), spans=table(9, 3)),
+    "counts": lambda t: partial(grouped_gemm, fp8(6, 999, 256), weight(6, 512, 256), counts=table(6), expected_rows=t),
+    "offsets along k": lambda t: partial(grouped_gemm, meta(4 * t, 256).T, meta(4 * t, 512), table(4)),
+    "no table": lambda t: partial(grouped_gemm, meta(4, t, 256), meta(4, 256, 512)),
+    "list": lambda t: partial(grouped_gemm, [meta(rows, 256) for rows in (t, t // 2, t // 9)], [meta(256, 512)] * 3),
+    "list along k": lambda t: partial(grouped_gemm, [fp8(256, t)] * 2, [weight(512, t, block=(1, 128))] * 2),
+    "quantize rows": lambda t: partial(quantize, meta(t, 4096, dtype=F32), (1, None), dtype=E5M2),
+    "quantize sliced rows": lambda t: partial(quantize, meta(2, t + 1, 4096)[:, 1:], (1, None)),
+    "quantize columns": lambda t: partial(quantize, meta(t, 512), (None, 1), power_of_two=True),
+    "quantize groups": lambda t: partial(quantize, meta(t, 512), (128, 1), offsets=table(4)),
+    "quantize a tensor": lambda t: partial(quantize, meta(t, 512), (None, None)),
+    "attention": lambda t: partial(attention, meta(t % 5 + 1, t // 5 + 1, 32, 128), *[meta(t % 5 + 1, 9 * t, 8, 128)] * 2),
+    "causal window": lambda t: packed(t, causal=True, window=(127, 0), sinks=meta(8)),
+    "left window": lambda t: packed(t, 72, window=(40, None), q_offset=t, softcap=30),
+    "negative scale": lambda t: packed(t, scale=-0.5, window=(None, 3)),
+    "merge": lambda t: partial(merge_attention, meta(9, t, 4, 20), meta(9, 4, t, dtype=F32)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_record_made_at_one_count_warms_all(name, recording, cli, quick_compiler):
+    PROGRAMS[name](37)()
+    cli("warmup", recording, "--max-tokens", MOST)
+    assert {tokens: names for tokens in range(1, MOST + 1) if (names := missing(PROGRAMS[name](tokens)))} == {}
+    for _, line in read_lines(recording):
+        assert str(parse(line)) == line
+
+
+@pytest.mark.parametrize("fields", ["heads=32 kv_heads=8 dim=128", "heads=12 kv_heads=1 dim=72", "heads=2 dim=256"])
+@pytest.mark.parametrize("causal", [0, 1])
+def test_attention_is_warm_at_any_batch_and_lengths(fields, causal, cli, quick_compiler):
+    shape = parse(f"attention {fields} causal={causal}")
+    cli("warmup", shape, "--max-tokens", 4096)
+    for _ in range(300):
+        batch, keys = int(2 ** random.uniform(0, 9)), int(2 ** random.uniform(0, 20))
+        length = int((4096 // batch) ** random.random())
+        q, k = meta(batch, length, shape.heads, shape.dim), meta(batch, keys, shape.kv_heads or shape.heads, shape.dim)
+        assert not missing(partial(attention, q, k, k, causal=bool(causal))), (batch, length, keys)
+
+
+def test_a_record_reads_as_the_manual_shows(recording):
+    x, w = torch.ones(5, 256, dtype=torch.bfloat16), torch.ones(384, 256, dtype=torch.bfloat16)
+    for tokens in (5, 3, 0):
+        gemm(x[:tokens], w.T)
+    gemm(x, quantize(w, (128, 128)).mT)
+    q = x.view(1, 5, 4, 64)
+    attention(q, q[:, :, :2], q[:, :, :2], causal=True, window=(127, 0), softcap=50)
+    jitkern.plan(gemm, x, x.T)
+    assert recording.read_text().splitlines() == [
+        "version 1",
+        "gemm m=16 n=384 k=256",
+        "quantize block=128x128",
+        "quantize",
+        "gemm m=16 n=384 k=256 dtype=fp8",
+        "attention heads=4 kv_heads=2 dim=64 causal=1 window=127 softcap=50.0 length=8",
+    ]
+
+
+def test_what_was_seen_is_warmed_even_past_the_maximum(recording, cli, quick_compiler, monkeypatch):
+    call = PROGRAMS["linear"](5000)
+    monkeypatch.setenv("JITKERN_SMS", "20")
+    call()
+    monkeypatch.delenv("JITKERN_SMS")
+    cli("warmup", recording, "--max-tokens", 16)
+    monkeypatch.setenv("JITKERN_SMS", "20")
+    assert not missing(call)
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+def test_training_warms_what_autograd_calls(layout, recording, cli, quick_compiler):
+    cli("warmup", f"gemm n=1024 k=512 layout={layout} bias=bf16 activation=silu", "--training", "--max-tokens", 64)
+    w = meta(1024, 512).T if layout == "nt" else meta(512, 1024)
+    gemm(meta(50, 512).requires_grad_(), w.requires_grad_(), bias=meta(1024), activation="silu").sum().backward()
+    assert len(read_lines(recording)) == 4
+    assert cli("warmup", recording, "--max-tokens", 64, "--json").json["compiled"] == 0
+
+
+def _record_widths(first):
+    for n in range(first, first + 100):
+        gemm(meta(16, 64), meta(8 * n, 64).T)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_processes_share_a_record_that_was_typed_by_hand(recording):
+    recording.write_bytes(b"\xef\xbb\xbf# ours\r\ngemm  m=16 n=8 k=64")
+    workers = [multiprocessing.get_context("fork").Process(target=_record_widths, args=(n,)) for n in (1, 51, 101, 151)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    widths = [parse(line).n for _, line in read_lines(recording)]
+    assert set(widths) == {8 * n for n in range(1, 251)} and widths.count(8) == 1
+
+
+def test_a_record_that_cannot_be_written_warns_once(recording, caplog):
+    recording.mkdir()
+    with caplog.at_level(logging.WARNING, "jitkern"):
+        _record_widths(1)
+    assert caplog.messages == [f"cannot write to JITKERN_RECORD={recording} (Is a directory)"]

@@ -5,21 +5,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
-from jitkern.attention import forward_config
+from jitkern.attention import decode_config, forward_config
 from jitkern.attention.api import attention
 from jitkern.attention.merge import merge_attention
+from jitkern.attention.paged import paged_attention
+from jitkern.attention.paged_problem import LATENT_DIMS, PagedProblem
 from jitkern.attention.problem import Problem
 from jitkern.attention.softmax import Score
+from jitkern.runtime.integers import ceil_div
 from jitkern.runtime.record import DESCRIBERS
 from jitkern.shapes.shape import MOST, Shape, ladder, power_of_two_above
 from jitkern.shapes.tensors import DTYPE_NAMES, FloatType, Tensors
 
 _KEY_COUNTS = (16, 256, 2048, 2**17)
 _MOST_SEQUENCES = 4096
+_LARGEST_PAGE = 256  # of a record, so that caches without a table, which are one page a sequence, share a line
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +70,9 @@ class Heads(Shape):
             "sinks": tensors.normal(self.sinks, self.heads) if self.sinks else None,
         }
 
-    def _rows(self, tensors: Tensors, length: int, heads: int, dim: int) -> torch.Tensor:
+    def _rows(self, tensors: Tensors, length: int, heads: int, dim: int, dtype: str | None = None) -> torch.Tensor:
         outer = (self.batch * length,) if self.packed else (self.batch, length)
-        return tensors.normal(self.dtype, *outer, heads, dim)
+        return tensors.normal(dtype or self.dtype, *outer, heads, dim)
 
     def _offsets(self, tensors: Tensors, length: int) -> torch.Tensor | None:
         return tensors.offsets(self.batch, length) if self.packed else None
@@ -92,6 +96,45 @@ class Attention(Heads):
             self._rows(tensors, keys, kv_heads, self.v_dim or self.dim),
             cu_seqlens_q=self._offsets(tensors, length),
             cu_seqlens_k=self._offsets(tensors, keys),
+            **self._options(tensors),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedAttention(Heads):
+    """`cache` is the type of the cache if it is not `dtype`. `append` is that of new keys, if the call brings any."""
+
+    operation = "paged_attention"
+
+    page: int = 64
+    cache: Literal["fp8", "e5m2"] | None = None
+    append: Literal["bf16", "fp16", "fp32", "fp8", "e5m2"] | None = None
+
+    def configs(self, sms: int) -> Sequence[Any]:
+        problem: Any = self.plan().problem
+        return decode_config.legal_configs(problem.variant)
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        length, kv_heads, dims = self.length or 1, self.kv_heads or self.heads, (self.dim, self.v_dim or self.dim)
+        keys, latent = self.keys or length, dims == LATENT_DIMS
+        width = ceil_div(keys + (length if self.append else 0), self.page)
+        k_cache, v_cache = (
+            tensors.normal(self.cache or self.dtype, self.batch * width, self.page, kv_heads, dim) for dim in dims
+        )
+        new: dict[str, Any] = {
+            name: self._rows(tensors, length, kv_heads, dim, self.append)
+            for name, dim in zip(("new_k",) if latent else ("new_k", "new_v"), dims, strict=False)
+            if self.append
+        }
+        return partial(
+            paged_attention,
+            self._rows(tensors, length, self.heads, self.dim),
+            k_cache,
+            k_cache[..., : dims[1]] if latent else v_cache,
+            tensors.repeated(self.batch, keys),
+            tensors.shuffled(self.batch, width),
+            cu_seqlens_q=self._offsets(tensors, length),
+            **new,
             **self._options(tensors),
         )
 
@@ -121,7 +164,7 @@ class MergeAttention(Shape):
         return partial(merge_attention, outs, tensors.normal("fp32", self.parts, self.heads, self.length or 1))
 
 
-def heads_fields(problem: Problem) -> dict[str, Any]:
+def _heads_fields(problem: Problem | PagedProblem) -> dict[str, Any]:
     variant, band = problem.variant, problem.band
     return {
         "heads": problem.heads,
@@ -135,17 +178,27 @@ def heads_fields(problem: Problem) -> dict[str, Any]:
         "scale": -1.0 if variant.score == Score.scaled else None,
         # Without sinks, the kernel is that for float32 ones.
         "sinks": None if variant.sink_dtype == torch.float32 else DTYPE_NAMES[variant.sink_dtype],
-        "length": power_of_two_above(problem.tokens),
+        "length": power_of_two_above(math.prod(problem.out_shape[:-2])),
     }
 
 
 def _describe_attention(problem: Problem) -> Iterator[Shape]:
     if problem.heads:
-        yield Attention(**heads_fields(problem))
+        yield Attention(**_heads_fields(problem))
+
+
+def _describe_paged(problem: PagedProblem) -> Iterator[Shape]:
+    if problem.heads:
+        yield PagedAttention(
+            **_heads_fields(problem),
+            page=min(power_of_two_above(problem.page_size), _LARGEST_PAGE),
+            cache=DTYPE_NAMES[problem.variant.cache_dtype] if problem.variant.narrow else None,
+            append=DTYPE_NAMES[problem.new_dtype] if problem.new_dtype else None,
+        )
 
 
 def _describe_merge(first: torch.Tensor, parts: int) -> Iterator[Shape]:
     yield MergeAttention(dim=first.shape[-1], dtype=DTYPE_NAMES[first.dtype], parts=power_of_two_above(parts))
 
 
-DESCRIBERS.update(attention=_describe_attention, merge_attention=_describe_merge)
+DESCRIBERS.update(attention=_describe_attention, paged_attention=_describe_paged, merge_attention=_describe_merge)

@@ -78,7 +78,7 @@ class Product(Shape):
         """Both ends of each bucket, since a count that is 1 or odd can change how a transposed tensor is read."""
         first = 1
         while first <= most_tokens:
-            last = min(rounded(first), most_tokens)
+            last = rounded(first)
             yield from map(self.with_tokens, dict.fromkeys((first, min(first + 1, last), last)))
             first = last + 1
 
@@ -126,6 +126,8 @@ class Product(Shape):
         return self._laid_out(tensors, self.layout[1], *shape)
 
     def _laid_out(self, tensors: Tensors, letter: str, *shape: int) -> torch.Tensor:
+        if 0 in shape:  # whose own strides would show no layout
+            return self._laid_out(tensors, letter, *(size or 8 for size in shape))[tuple(map(slice, shape))]
         return tensors.normal(self.dtype, *shape) if letter == "n" else tensors.normal(self.dtype, *_swapped(shape)).mT
 
     def _out(self, tensors: Tensors, *shape: int) -> torch.Tensor:

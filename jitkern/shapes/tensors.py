@@ -29,7 +29,13 @@ class Tensors:
 
     def normal(self, dtype: str, *shape: int) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
-        return tensor if self._generator is None else tensor.normal_(generator=self._generator)
+        if self._generator is None:
+            return tensor
+        return (
+            tensor.copy_(self.normal("bf16", *shape))
+            if tensor.itemsize == 1
+            else tensor.normal_(generator=self._generator)
+        )
 
     def poisoned(self, dtype: str, *shape: int) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
@@ -49,9 +55,17 @@ class Tensors:
 
     def offsets(self, count: int, mean: int) -> torch.Tensor:
         """The cu_seqlens of `count` sequences."""
+        return self._empty_table(count + 1) if self._generator is None else self.table([0, *self.ends(count, mean)])
+
+    def repeated(self, count: int, value: int) -> torch.Tensor:
+        return self._empty_table(count) if self._generator is None else self.table([value] * count)
+
+    def shuffled(self, rows: int, columns: int) -> torch.Tensor:
+        """A page table that names each page once."""
         if self._generator is None:
-            return torch.empty(count + 1, dtype=torch.int32, device=self.device)
-        return self.table([0, *self.ends(count, mean)])
+            return self._empty_table(rows, columns)
+        order = torch.randperm(rows * columns, generator=self._generator, dtype=torch.int32, device=self.device)
+        return order.view(rows, columns)
 
     def ends(self, count: int, mean: int, multiple: int = 1) -> list[int]:
         """Where each of `count` runs ends. They vary by up to 30% about `mean`, as experts' loads do."""
@@ -62,6 +76,9 @@ class Tensors:
         changes += [-change for change in changes] + [0] * (count % 2)
         draws.shuffle(changes)
         return list(accumulate(mean + change for change in changes))
+
+    def _empty_table(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.int32, device=self.device)
 
 
 META = Tensors(torch.device("meta"))

@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from jitkern.attention.paged_problem import LATENT_DIMS
 from jitkern.errors import JitkernError
 from jitkern.runtime.integers import round_up
-from jitkern.shapes.attention import Attention, MergeAttention
+from jitkern.shapes.attention import Attention, MergeAttention, PagedAttention
 from jitkern.shapes.product import Gemm, GroupedGemm, Product
 from jitkern.shapes.quantize import Quantize
 from jitkern.shapes.shape import Shape
@@ -193,10 +194,15 @@ class _Layer:
             softcap=getattr(config, "attn_logit_softcapping", None),
             sinks=dtype if hasattr(module, "sinks") else None,
         )
-        yield shape
-        if shape.sinks:
-            yield replace(shape, sinks="fp32")
-        if hasattr(module, "kv_lora_rank"):  # a long context is attended to in chunks, which are then merged
+        latent = getattr(module, "kv_lora_rank", None)
+        cached = PagedAttention(**vars(shape), append=dtype)
+        if latent and (latent + module.qk_rope_head_dim, latent) == LATENT_DIMS:
+            cached = replace(cached, kv_heads=1, dim=LATENT_DIMS[0], v_dim=latent)
+        for each in (shape, cached) if shape.causal else (shape,):
+            yield each
+            if shape.sinks:  # which servers keep in either type
+                yield replace(each, sinks="fp32")
+        if latent:  # a long context is attended to in chunks, which are then merged
             yield replace(shape, causal=False)
             yield MergeAttention(dim=v_dim, dtype=dtype)
 

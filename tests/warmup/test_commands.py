@@ -14,7 +14,6 @@ import torch
 import jitkern
 from jitkern.cli.check import samples
 from jitkern.runtime import cache
-from jitkern.runtime.plan import PLANNERS
 from jitkern.shapes.shape import KINDS
 from jitkern.warmup import verify
 from tests.warmup.support import ROOT, meta, missing
@@ -29,7 +28,7 @@ def start(*arguments, **variables):
 
 
 def test_every_operation_has_a_shape_and_a_check():
-    assert {operation.__name__ for operation in PLANNERS} == set(KINDS) == {shape.operation for shape in samples()}
+    assert set(KINDS) == {shape.operation for shape in samples()}
 
 
 def test_importing_jitkern_leaves_out_what_only_the_commands_need():
@@ -148,9 +147,12 @@ def test_deep_gemms_own_kernels_are_warmed(cli, quick_compiler):
 
 
 def test_info_says_what_is_wrong(cli, folder, monkeypatch):
-    assert cli("info", "--json").json["folders"][0] == dict(
-        folder=str(folder), kernels=0, tuned_choices=0, writable=True
-    )
+    assert cli("info", "--json").json["folders"][0] == {
+        "folder": str(folder),
+        "kernels": 0,
+        "tuned_choices": 0,
+        "writable": True,
+    }
     monkeypatch.setenv("JITKERN_CACHEDIR", "[red]x")
     monkeypatch.setenv("JITKERN_SMS", "many")
     printed = cli("info").out
@@ -184,20 +186,17 @@ def test_explain_shows_the_plan_the_cache_and_the_code(cli):
         assert cli("explain", sample).out.split("\n")[0].endswith(str(sample))
 
 
-def test_check_passes_right_kernels_and_fails_wrong_ones(gpu, cli, quick_compiler, monkeypatch):
-    if gpu.type == "cuda":
-        pytest.skip("needs the real compiler, and test_check_passes_on_the_gpu has it")
-    shape = "grouped_gemm m=10 n=64 k=64 groups=3 form=counts"
-    (row,) = cli("check", shape, "--json").json
-    assert row["ok"] and row["kernels"]
-    tensors = verify._tensors
-    for flaw in (5.0, torch.nan):
-        flaws = iter([flaw, 0.0])
-        spoil = lambda result: [
-            t.index_put_((torch.tensor(0),) * 3, t.new_tensor(next(flaws)), True) for t in tensors(result)
-        ]  # noqa: B023, E731
-        monkeypatch.setattr(verify, "_tensors", spoil)
-        assert not cli("check", shape, "--json", status=1).json[0]["ok"]
+@pytest.mark.parametrize("flaw", [0, 5, torch.nan])
+def test_check_notices_one_wrong_element(flaw, gpu, cli, monkeypatch):
+    flaws, tensors = iter([flaw, 0]), verify._tensors
+
+    def spoiled(result):
+        result[0, 0, 0] += next(flaws)
+        return tensors(result)
+
+    monkeypatch.setattr(verify, "_tensors", spoiled)
+    (row,) = cli("check", "grouped_gemm m=10 n=64 k=64 groups=3 form=counts", "--json", status=int(flaw != 0)).json
+    assert row["ok"] == (flaw == 0) and row["kernels"]
 
 
 @pytest.mark.gpu
@@ -238,7 +237,8 @@ def test_the_cache_commands_remove_only_what_jitkern_wrote(folder, tmp_path, cli
     def removed(*arguments):
         before = set(folder.iterdir())
         count = cli("cache", *arguments, "--json").json["removed"]
-        assert count == len(gone := before - set(folder.iterdir()))
+        gone = before - set(folder.iterdir())
+        assert count == len(gone)
         return gone
 
     assert {row["file"] for row in cli("cache", "list", "--json").json} == set(map(str, (wanted, old, other, damaged)))

@@ -18,13 +18,22 @@ MODELS = {
     "llama-3.3-70b": ("10240x8192 8192x8192 57344x8192 8192x28672 128256x8192", "heads=64 kv_heads=8 dim=128"),
     "qwen3-32b": ("10240x5120 5120x8192 51200x5120 5120x25600 151936x5120", "heads=64 kv_heads=8 dim=128"),
     "qwen3-235b-a22b": ("9216x4096 4096x8192 3072x4096x128 4096x1536x128 151936x4096", "heads=64 kv_heads=4 dim=128"),
-    "deepseek-v3": ("2112x7168 7168x16384 4096x7168x256 7168x2048x256 129280x7168", "heads=128 kv_heads=128 dim=192 v_dim=128"),
-    "kimi-k2": ("2112x7168 7168x8192 4096x7168x384 7168x2048x384 163840x7168", "heads=64 kv_heads=64 dim=192 v_dim=128"),
-    "gpt-oss-20b": ("5120x2880 2880x4096 5760x2880x32 2880x2880x32 201088x2880", "heads=64 kv_heads=8 dim=64 sinks=bf16"),
+    "deepseek-v3": (
+        "2112x7168 7168x16384 4096x7168x256 7168x2048x256 129280x7168",
+        "heads=128 kv_heads=128 dim=192 v_dim=128",
+    ),
+    "kimi-k2": (
+        "2112x7168 7168x8192 4096x7168x384 7168x2048x384 163840x7168",
+        "heads=64 kv_heads=64 dim=192 v_dim=128",
+    ),
+    "gpt-oss-20b": (
+        "5120x2880 2880x4096 5760x2880x32 2880x2880x32 201088x2880",
+        "heads=64 kv_heads=8 dim=64 sinks=bf16",
+    ),
     "gemma-3-27b": ("8192x5376 5376x4096 43008x5376 5376x21504 262208x5376", "heads=32 kv_heads=16 dim=128"),
     "mixtral-8x7b": ("6144x4096 4096x4096 28672x4096x8 4096x14336x8 32000x4096", "heads=32 kv_heads=8 dim=128"),
     "glm-4.7": ("14336x5120 5120x12288 3072x5120x160 5120x1536x160 151552x5120", "heads=96 kv_heads=8 dim=128"),
-}  # fmt: skip
+}
 
 
 def read(source, **deployment):
@@ -51,6 +60,8 @@ def test_the_published_sizes(model):
     (shapes, warnings), (products, heads) = read(CONFIGS / f"{model}.json"), MODELS[model]
     assert sizes(shapes) >= set(products.split())
     assert parse(f"attention {heads} causal=1") in shapes
+    cached = heads.split()[0] + " kv_heads=1 dim=576 v_dim=512" if "v_dim" in heads else heads
+    assert parse(f"paged_attention {cached} causal=1 append=bf16") in shapes
     windows = {shape.window for shape in shapes if shape.operation == "attention"}
     assert windows == {None, {"gpt-oss-20b": 127, "gemma-3-27b": 1023}.get(model)}
     assert len(warnings) == {"gpt-oss-20b": 1, "gemma-3-27b": 2}.get(model, 0)
@@ -103,7 +114,7 @@ _BY_TOKEN["input_activations"] = {"type": "float", "num_bits": 8, "strategy": "t
 )
 def test_types_come_from_the_config_or_the_option(changes, dtype, down, edited):
     shapes, _ = read(edited("llama-3.1-8b", num_hidden_layers=1, **changes), dtype=dtype)
-    assert [shape for shape in shapes if getattr(shape, "k", 0) == 14336] == [parse(f"gemm n=4096 k=14336 {down}")]
+    assert [shape for shape in shapes if sizes([shape]) == {"4096x14336"}] == [parse(f"gemm n=4096 k=14336 {down}")]
 
 
 def test_a_config_saved_on_windows_reads_the_same(tmp_path):

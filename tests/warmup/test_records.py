@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import jitkern
-from jitkern import attention, gemm, grouped_gemm, merge_attention, quantize
+from jitkern import attention, gemm, grouped_gemm, merge_attention, paged_attention, quantize
 from jitkern.runtime.lines import read_lines
 from jitkern.shapes.shape import parse
 from tests.warmup.support import fp8, meta, missing, table
@@ -28,6 +28,10 @@ def packed(t, dim=64, **options):
     return partial(attention, q, k, k, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options)
 
 
+def paged(q, cache, sequences, **options):
+    return partial(paged_attention, q, cache, cache, table(sequences), table(sequences, 500), **options)
+
+
 PROGRAMS = {
     "linear": lambda t: partial(gemm, meta(t, 512), meta(1024, 512).T),
     "tokens in two dimensions": lambda t: partial(gemm, meta(1, t, 512), meta(512, 1024)),
@@ -35,7 +39,7 @@ PROGRAMS = {
     "float32 result": lambda t: partial(gemm, meta(t, 64, dtype=F16), meta(64, 64, dtype=F16), out_dtype=F32),
     "transposed result": lambda t: partial(gemm, meta(t, 512), meta(1024, 512).T, out=meta(1024, t).T),
     "transposed input": lambda t: partial(gemm, meta(512, t).T, meta(1024, 512).T),
-    "no depth": lambda t: partial(gemm, meta(t, 0), meta(64, 0).T),
+    "no depth": lambda t: partial(gemm, meta(t, 8)[:, :0], meta(64, 8).T[:0]),
     "weight gradient": lambda t: partial(gemm, meta(t, 512).T, meta(t, 256), out=meta(512, 256), accumulate=True),
     "sliced batch": lambda t: partial(gemm, meta(3, t + 1, 512)[:, 1:], meta(1024, 512).T),
     "batched product": lambda t: partial(gemm, meta(16, t, 500), meta(16, 500, 120)),
@@ -55,10 +59,13 @@ PROGRAMS = {
     "quantize columns": lambda t: partial(quantize, meta(t, 512), (None, 1), power_of_two=True),
     "quantize groups": lambda t: partial(quantize, meta(t, 512), (128, 1), offsets=table(4)),
     "quantize a tensor": lambda t: partial(quantize, meta(t, 512), (None, None)),
-    "attention": lambda t: partial(attention, meta(t % 5 + 1, t // 5 + 1, 32, 128), *[meta(t % 5 + 1, 9 * t, 8, 128)] * 2),
+    "attention": lambda t: partial(attention, meta(t % 5 + 1, t // 5 + 1, 32, 128), *[meta(t % 5 + 1, t, 8, 128)] * 2),
     "causal window": lambda t: packed(t, causal=True, window=(127, 0), sinks=meta(8)),
     "left window": lambda t: packed(t, 72, window=(40, None), q_offset=t, softcap=30),
     "negative scale": lambda t: packed(t, scale=-0.5, window=(None, 3)),
+    "decode": lambda t: paged(meta(t, 1, 32, 128), meta(99, 16, 8, 128), t, causal=True, window=(99, 0)),
+    "prefill": lambda t: paged(meta(t, 8, 64), meta(99, 1, 2, 64, dtype=E5M2), 3, cu_seqlens_q=table(4), causal=True),
+    "append": lambda t: paged(meta(1, t, 8, 64), meta(9, 48, 2, 64), 1, new_k=(new := meta(1, t, 2, 64)), new_v=new),
     "merge": lambda t: partial(merge_attention, meta(9, t, 4, 20), meta(9, 4, t, dtype=F32)),
 }  # fmt: skip
 

@@ -135,10 +135,14 @@ template <bool TRANSPOSE> INLINE void store_matrices(u32 address, u32 first, u32
                      ::"r"(address), "r"(first), "r"(second), "r"(third), "r"(fourth) : "memory");
 }
 
-// The inverse of store_matrices<false>.
-INLINE void load_matrices(u32 address, u32* four) {
-    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(address) : "memory");
+// The inverse of store_matrices.
+template <bool TRANSPOSE> INLINE void load_matrices(u32 address, u32* four) {
+    if constexpr (TRANSPOSE)
+        asm volatile("ldmatrix.sync.aligned.x4.m8n8.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(address) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(address) : "memory");
 }
 
 // ---- Small asynchronous copies
@@ -246,6 +250,18 @@ INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 //   Wgmma<N, A, B>::from_shared<A_MN_MAJOR, B_MN_MAJOR>(float* d, u64 a, u64 b, bool accumulate)
 //   Wgmma<N, A, B>::from_registers<B_MN_MAJOR>(float* d, const u32* a, u64 b, bool accumulate)
 template <int N, typename A, typename B> struct Wgmma;
+
+// By one warp: d += a b for a 16 x 8 tile and 16 of K. d and a are laid out like a warp's part of a wgmma. Lane l holds
+// column l / 4 of b: rows 2 (l % 4) and the next in `low`, and the two that are eight further in `high`.
+template <typename T> INLINE void mma(float* d, const u32* a, u32 low, u32 high) {
+#define MMA(type)                                                                                                     \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
+        "{%0, %1, %2, %3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high))
+    if constexpr (same_type<T, bf16>) MMA("bf16");
+    else MMA("f16");
+#undef MMA
+}
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -223,6 +223,21 @@ def test_small_copies_between_blocks(device):
     assert torch.equal(y, x.flip(0))
 
 
+def test_a_warp_multiplies_what_it_loads_as_matrices(device):
+    body = """
+        for (int i = lane; i < 64; i += 32) store_shared(base + 16 * i, load_global((Words4*)p.x + i));
+        sync_warp();
+        u32 a[4], b[4];
+        load_matrices<false>(base + lane % 16 * 32 + lane / 16 * 16, a);
+        load_matrices<true>(base + 512 + lane % 16 * 32 + lane / 16 * 16, b);
+        float d[4] = {1, 1, 1, 1};
+        mma<bf16>(d, a, b[2], b[3]);
+        for (int i = 0; i < 4; ++i) store_global(p.y + (lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2, d[i]);"""
+    x, y = randn(2, 16, 16, device=device), poisoned(16, 8, dtype=F32, device=device)
+    run(body, x, y, threads=32)
+    assert_within(y, x[0].double() @ x[1, :, 8:].double() + 1, 1e-5)
+
+
 @pytest.mark.parametrize(("wide", "narrow"), [(BF16, E4M3), (F16, E5M2)])
 def test_copying_or_clearing_and_widening(device, wide, narrow):
     body = """

@@ -1,11 +1,11 @@
 """From a paged problem to its launches: append, decode and merge."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 
-from jitkern.attention.decode_config import TILE_ROWS, DecodeConfig, choose_decode, tiles_of_team
+from jitkern.attention.decode_config import TILE_ROWS, DecodeConfig, choose_decode, tiles_of_team, typical_rows
 from jitkern.attention.mask import Band
 from jitkern.attention.paged_problem import PagedProblem, PagedVariant, Tensors
 from jitkern.attention.rows import Strides, dense_strides, strides_in_place
@@ -21,6 +21,8 @@ from jitkern.runtime.settings import logger
 from jitkern.runtime.wgmma import Wgmma
 from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
 
+Uint32 = Annotated[int, "I"]
+
 # A call's addresses, in the order that its launches take them.
 ADDRESSES = (*Tensors._fields, "out", "lse", "scratch")
 
@@ -32,7 +34,11 @@ _SLOTS = tuple(map(ADDRESSES.index, _POINTERS))
 _UNUSED = Strides(0, 0, 0)
 
 _APPEND_WARPS = 8
-_MERGE_THREADS = 512
+
+# A block of the merge is small enough to start beside one that decodes. Tiles with many columns and rows get several.
+_MERGE_THREADS = 128
+_MERGE_ELEMENTS, _MAX_MERGE_COPIES = 2048, 8
+_PIECES_OF_LANE = 5
 
 
 class Paging(NamedTuple):
@@ -41,6 +47,7 @@ class Paging(NamedTuple):
     table_stride: Int64
     pages: Int32
     page_size: Int32
+    inverse: Uint32
     capacity: Int32
     new_rows: Int32
 
@@ -55,6 +62,7 @@ class Batch(NamedTuple):
     longest: Int32
     tiles: Int32
     teams: Int32
+    teams_inverse: Uint32
 
 
 class PagedLayout(NamedTuple):
@@ -113,9 +121,18 @@ def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Pl
     variant, config = problem.variant, choose_decode(problem.variant, target.selection)
     tiles = tiles_of_team(problem)
     members = problem.kv_heads * tiles
-    teams = max(target.sms // members, 1)
-    paging = Paging(layout.table_stride, problem.pages, problem.page_size, problem.capacity, problem.new_rows)
-    batch = Batch(problem.sequences, problem.q_rows, problem.heads, problem.kv_heads, INT32_MAX, tiles, teams)
+    teams = min(target.sms // members, 32 * _PIECES_OF_LANE) or 1
+    paging = Paging(
+        layout.table_stride,
+        problem.pages,
+        problem.page_size,
+        _inverse(problem.page_size),
+        problem.capacity,
+        problem.new_rows,
+    )
+    batch = Batch(
+        problem.sequences, problem.q_rows, problem.heads, problem.kv_heads, INT32_MAX, tiles, teams, _inverse(teams)
+    )
     records = (*layout.strides, problem.band, paging, batch, problem.scaling)
 
     launches, workspace = [], NO_WORKSPACE
@@ -126,10 +143,17 @@ def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Pl
         kernel = _append_kernel(problem.new_dtype, variant.cache_dtype, variant.dim, variant.v_dim)
         launches.append(Launch(kernel, ceil_div(lines, _APPEND_WARPS), _SLOTS, (), records))
     if 0 not in problem.out_shape:
+        passes = ceil_div(problem.q_rows * variant.group, TILE_ROWS * tiles)
+        passes = passes + problem.sequences + 2 if problem.packed else passes * problem.sequences
+        check_limit(
+            "the steps of a batch at full capacity", passes * (problem.capacity // config.block_n + 2), INT32_MAX
+        )
         launches.append(Launch(_decode_kernel(variant, config), teams * members, _SLOTS, (), records))
         if teams > 1:
-            kernel = _merge_kernel(variant.dtype, variant.sink_dtype, variant.v_dim, variant.group)
-            launches.append(Launch(kernel, teams * members, _SLOTS, (), records))
+            kernel = _merge_kernel(variant.dtype, variant.sink_dtype, variant.v_dim, variant.group, config.warm)
+            elements = min(typical_rows(problem), TILE_ROWS) * variant.v_dim
+            copies = min(elements // _MERGE_ELEMENTS, _MAX_MERGE_COPIES) or 1
+            launches.append(Launch(kernel, teams * members * copies, _SLOTS, (), records))
             workspace = Workspace({"scratch": teams * members * _scratch_bytes(variant.v_dim)})
     return Plan("paged_attention", problem, config, tuple(launches), workspace)
 
@@ -143,6 +167,10 @@ def _cache_strides(name: str, cache: torch.Tensor) -> Strides:
             f"of 16 bytes, got shape {list(cache.shape)}, strides {cache.stride()}, offset {cache.storage_offset()}"
         )
     return strides
+
+
+def _inverse(divisor: int) -> int:
+    return (2**32 - 1) // max(divisor, 1)
 
 
 def _scratch_bytes(v_dim: int) -> int:
@@ -162,33 +190,35 @@ def _result_constants(dtype: torch.dtype, sink_dtype: torch.dtype, v_dim: int, g
 
 @cache
 def _decode_kernel(variant: PagedVariant, config: DecodeConfig) -> Kernel:
-    warpgroups, dtype = 2 + (variant.latent or variant.narrow), variant.dtype
-    columns = variant.v_dim // (1 + variant.latent)
+    dtype, latent = variant.dtype, variant.latent
     constants: dict[str, Constant] = {
         **_result_constants(dtype, variant.sink_dtype, variant.v_dim, variant.group),
         "Cached": variant.cache_dtype,
+        "Staged": variant.staged_dtype,
         "DIM": variant.dim,
-        "LATENT": variant.latent,
+        "LATENT": latent,
         "SCORE": variant.score,
         "BLOCK_N": config.block_n,
         "STAGES": config.stages,
-        "EVICT": config.evict,
+        "WARM": config.warm,
+        "EXCHANGE_BYTES": config.exchange_bytes(variant),
     }
     logger.info("paged_attention: %s for %s", config, variant)
+    name = "decode_latent" if latent else "decode"
     return Kernel(
-        "attention_decode",
-        "attention/decode.cu",
+        f"attention_{name}",
+        f"attention/{name}.cu",
         constants,
         _PARAMETERS,
-        threads=128 * warpgroups,
+        threads=32 * (4 + config.warps),
         shared_bytes=config.shared_bytes(variant),
-        wgmmas=tuple(Wgmma(n, dtype, dtype) for n in sorted({config.block_n, columns})),
+        wgmmas=tuple(Wgmma(n, dtype, dtype) for n in (config.block_n, variant.v_dim // 2) if latent),
     )
 
 
 @cache
-def _merge_kernel(dtype: torch.dtype, sink_dtype: torch.dtype, v_dim: int, group: int) -> Kernel:
-    constants = _result_constants(dtype, sink_dtype, v_dim, group)
+def _merge_kernel(dtype: torch.dtype, sink_dtype: torch.dtype, v_dim: int, group: int, warm: bool) -> Kernel:
+    constants = {**_result_constants(dtype, sink_dtype, v_dim, group), "PIECES_OF_LANE": _PIECES_OF_LANE, "WARM": warm}
     return Kernel("attention_decode_merge", "attention/decode_merge.cu", constants, _PARAMETERS, _MERGE_THREADS)
 
 

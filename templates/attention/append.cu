@@ -46,14 +46,15 @@ KERNEL(Params, params) {
     const Span span = cache.new_keys(paging, sequence, batch.sequences);
     const int key = cache.length_before(paging, sequence) + row - span.first;
     if (row < span.first || row >= span.last || key >= paging.capacity) return;
-    const int page = cache.table ? load_global(cache.entry(paging, sequence, key)) : sequence;
-    if (page < 0 || page >= paging.pages) return;
+    Place place = paging.place(key);
+    place.page = cache.table ? load_global(cache.pages_of(paging, sequence) + place.page) : sequence;
+    if (place.page < 0 || place.page >= paging.pages) return;
 
-    write_row<Appended, DIM>(params.k + params.k_strides.offset(page, key % paging.page_size, head),
+    write_row<Appended, DIM>(params.k + params.k_strides.offset(place.page, place.row, head),
                              params.new_k + params.new_k_strides.offset(entry, row, head),
                              load_scale(params.k_scale, params.k_scale_strides, sequence, head));
     if (params.new_v)
-        write_row<Appended, V_DIM>(params.v + params.v_strides.offset(page, key % paging.page_size, head),
+        write_row<Appended, V_DIM>(params.v + params.v_strides.offset(place.page, place.row, head),
                                    params.new_v + params.new_v_strides.offset(entry, row, head),
                                    load_scale(params.v_scale, params.v_scale_strides, sequence, head));
 }

@@ -1,193 +1,155 @@
 // Attention over a cache for few queries, where the time goes into reading the keys.
 //
-// At 3 TB/s an SM gets 64 keys and values of head dim 128 every 2500 clocks. One warpgroup scores, weighs and sums them
-// for 64 rows in about half that, one thing after the other. So the consumer is plain, its rows beyond the real ones
-// are free, and the effort goes into keeping loads in flight on every SM, across the ends of sequences too.
-//
-// A LATENT cache has 512 columns of values, which is too many for one warpgroup's registers. A second one then takes
-// the first one's weights, and sums the upper half.
+// At 3 TB/s an SM gets 64 keys and values of head dim 128 every 2500 clocks, or every 1250 in FP8. A wgmma of 64 rows,
+// most of them padding, needs 1450 for its chain of waits, and FP8 would have to be widened through shared memory. So
+// each warp works alone with mma.sync, on 16 rows and strips of 16 keys, and widens in registers. The fewer rows a tile
+// has, the more warps share its keys. They join their results at the end.
 #include "attention/decode_producers.cuh"
 
-constexpr int COLUMNS = V_DIM / CONSUMERS;
+constexpr int STRIPS = BLOCK_N / 16, QK_STEPS = ceil_div(DIM, 16), V_STEPS = ceil_div(V_DIM, 16);
 
-// Which of the tile's rows is the thread's first or second.
-INLINE int own_row(int row) { return u32(thread_index()) % 128 / 32 * 16 + u32(thread_index()) % 32 / 4 + 8 * row; }
+// A warp's 16 rows on their way to being joined. Each has its output, and then its weight.
+constexpr int ROW_BYTES = 64 * V_STEPS + 32;
+static_assert(CONSUMER_WARPS * 16 * ROW_BYTES == EXCHANGE_BYTES);
 
-template <typename T, int COUNT> INLINE void pin(T (&values)[COUNT]) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) pin(values[i]);
+INLINE u32 widened(u32 pair) {
+    if constexpr (NARROW) return widen_fp8<Element, Cached>(pair);
+    else return pair;
 }
 
-INLINE void hide_unseen(float (&scores)[BLOCK_N / 2], const Work& work, int key) {
-    const VisibleKeys& keys = work.keys;
-    const int tokens[2] = {work.rows.token(own_row(0)), work.rows.token(own_row(1))};
-    if (key + BLOCK_N > lesser(keys.upper + work.rows.token(0), keys.count))
-        hide<false>(scores, lesser(keys.upper + tokens[0], keys.count) - key,
-                    lesser(keys.upper + tokens[1], keys.count) - key);
-    if (key < keys.lower + work.rows.token(63))
-        hide<true>(scores, keys.lower + tokens[0] - key, keys.lower + tokens[1] - key);
-}
-
-// Writes what is known of the thread's two rows but their output, and gives the factors for that.
-INLINE void write_totals(const Params& params, const Work& work, const Softmax& softmax, float (&factors)[2]) {
+// A lane gets four adjacent FP8 columns of a key, rather than two pairs, and takes the same ones of the queries.
+INLINE void load_queries(QTile q, int row, u32 (&queries)[QK_STEPS][4]) {
+    const u32 lane = u32(thread_index()) % 32;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-        const float reference = softmax.reference[row], sum = whole_sum(softmax, row);
-        const bool writes = own_row(row) < work.rows.count && thread_index() % 4 == 0;
-        factors[row] = work.v_scale;
-        if (work.piece == WHOLE)
-            factors[row] *= finish_row(params, work.rows, own_row(row), row_total(reference, sum, params.scaling), writes);
-        else if (writes)
-            store_global(&scratch_of(params, block_index()).totals[work.piece][own_row(row)], {reference, sum});
-    }
-}
-
-INLINE void write_output(const Params& params, const Work& work, int first_column, const float (&output)[COLUMNS / 2],
-                         const float (&factors)[2]) {
-    const int pair = first_column / 2 + u32(thread_index()) % 4;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-        if (own_row(row) >= work.rows.count) continue;
-        const auto scaled = [&](int chunk, int half) { return output[4 * chunk + 2 * row + half] * factors[row]; };
-        if (work.piece == WHOLE) {
-            u32* const to = reinterpret_cast<u32*>(params.out + work.rows.offset(params.out_strides, own_row(row)));
-#pragma unroll
-            for (int chunk = 0; chunk < COLUMNS / 8; ++chunk)
-                store_global(to + pair + 4 * chunk, pack<Element>(scaled(chunk, 0), scaled(chunk, 1)));
-        } else {
-            Float2* const to = reinterpret_cast<Float2*>(scratch_of(params, block_index()).outputs[work.piece][own_row(row)]);
-#pragma unroll
-            for (int chunk = 0; chunk < COLUMNS / 8; ++chunk)
-                store_global(to + pair + 4 * chunk, {scaled(chunk, 0), scaled(chunk, 1)});
-        }
-    }
-}
-
-template <bool LEADS> INLINE void attend(const Params& params, Shared shared, int warp) {
-    constexpr int FIRST_COLUMN = LEADS ? 0 : COLUMNS;
-    float scores[BLOCK_N / 2] = {}, output[COLUMNS / 2] = {}, factors[2] = {};
-    u32 weights[BLOCK_N / 4] = {};
-    Softmax softmax;
-    Slot<Q_STAGES> q_slot;
-    Slot<STAGES> slot;
-
-    const auto compute_scores = [&] {
-        const QTile q = shared.q(q_slot.stage);
-        const KTile k = shared.k(slot.stage);
-        pin(scores);
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < ceil_div(DIM, 16); ++i)
-            Wgmma<BLOCK_N, Element, Element>::from_shared<false, false>(scores, q.k_major(0, i), k.k_major(0, i), i > 0);
-        wgmma_commit();
-        wgmma_wait<0>();
-        pin(scores);
-    };
-
-    // Both return whether the output so far must be multiplied by `factors`.
-    const auto weigh_scores = [&](const Work& work, int step) {
+    for (int step = 0; step < QK_STEPS; ++step) {
         if constexpr (NARROW) {
 #pragma unroll
-            for (float& score : scores) score *= work.k_scale;
+            for (int half = 0; half < 2; ++half) {
+                const Words2 four = load_shared<Words2>(q.at(row + lane / 4 + 8 * half, 16 * step + lane % 4 * 4));
+                queries[step][half] = four.word[0], queries[step][2 + half] = four.word[1];
+            }
+        } else {
+            load_matrices<false>(q.at(row + lane % 16, 16 * step + lane / 16 * 8), queries[step]);
         }
-        transform_scores<SCORE, false>(scores, params.scaling);
-        hide_unseen(scores, work, step * BLOCK_N);
-        const bool rescale = step == work.begin ? softmax.weigh<true>(scores, params.scaling, factors)
-                                                : softmax.weigh<false>(scores, params.scaling, factors);
-#pragma unroll
-        for (int i = 0; i < BLOCK_N / 4; ++i) weights[i] = pack<Element>(scores[2 * i], scores[2 * i + 1]);
-        return rescale;
-    };
+    }
+}
 
-    const auto take_weights = [&] {
+// Calls use(step, operands) for each 16 columns of a strip. Matrices 0 and 1 are its first 16 bytes, of eight keys each.
+template <int STEPS, bool TRANSPOSE, typename Tile, typename Use> INLINE void read_strip(Tile tile, int key, Use use) {
+    const u32 lane = u32(thread_index()) % 32;
 #pragma unroll
-        for (int i = 0; i < BLOCK_N / 16; ++i) {
-            const Words4 four = load_shared<Words4>(shared.weights(slot.stage, i));
+    for (int step = 0; step < STEPS; step += NARROW ? 2 : 1) {
+        u32 four[4];
+        load_matrices<TRANSPOSE>(tile.at(key + lane % 16, 16 * step + lane / 16 * 16 / sizeof(Cached)), four);
+        use(step, four);
+        if (NARROW && step + 1 < STEPS) use(step + 1, four + 2);
+    }
+}
+
+INLINE void multiply_keys(KTile k, int key, const u32 (&queries)[QK_STEPS][4], float (&scores)[8]) {
+    float halves[2][8] = {};  // two chains of products, for half the latency
+    read_strip<QK_STEPS, false>(k, key, [&](int step, const u32* keys) {
 #pragma unroll
-            for (int j = 0; j < 4; ++j) weights[4 * i + j] = four.word[j];
+        for (int i = 0; i < 2; ++i)
+            mma<Element>(halves[step % 2] + 4 * i, queries[step], widened(keys[i]),
+                         widened(NARROW ? keys[i] >> 16 : keys[2 + i]));
+    });
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scores[i] = halves[0][i] + halves[1][i];
+}
+
+// Of 16 columns, the two products give the first and the last eight. In FP8 they give the even and the odd ones.
+INLINE void add_values(VTile v, int key, const float (&weights)[8], float (&output)[8 * V_STEPS]) {
+    u32 rounded[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) rounded[i] = pack<Element>(weights[2 * i], weights[2 * i + 1]);
+    read_strip<V_STEPS, true>(v, key, [&](int step, const u32* values) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const auto pair = [&](int half) {
+                return widened(NARROW ? permute_bytes(values[half], 0, i ? 0x31 : 0x20) : values[2 * i + half]);
+            };
+            mma<Element>(output + 8 * step + 4 * i, rounded, pair(0), pair(1));
         }
-        const Float2 pair = load_shared<Float2>(shared.step_factors(slot.stage));
-        factors[0] = pair.x, factors[1] = pair.y;
-        return ballot((pair.x != 1) | (pair.y != 1)) != 0;
-    };
+    });
+}
 
-    const auto hand_weights = [&](bool rescale) {
-        named_sync(1, 128);  // every warp is done with the panel that they replace
+INLINE void share_rows(u32 to, int count, const Softmax& softmax, const float (&output)[8 * V_STEPS]) {
+    const u32 lane = u32(thread_index()) % 32;
 #pragma unroll
-        for (int i = 0; i < BLOCK_N / 4; i += 4)
-            store_shared(shared.weights(slot.stage, i / 4), Words4{weights[i], weights[i + 1], weights[i + 2], weights[i + 3]});
-        store_shared(shared.step_factors(slot.stage), rescale ? Float2{factors[0], factors[1]} : Float2{1, 1});
-        sync_warp();
-        if (thread_index() % 32 == 0) barrier_arrive(shared.weighed(slot.stage));
-    };
-
-    const auto add_values = [&](bool accumulate) {
-        const VTile v = shared.v(slot.stage);
-        pin(weights), pin(output);
-        wgmma_fence();
+    for (int half = 0; half < 2; ++half) {
+        const Weight weight{softmax.reference[half], softmax.whole_sum(half)};
+        const int row = lane / 4 + 8 * half;
+        if (row >= count) continue;
+        if (lane % 4 == 0) store_shared(to + row * ROW_BYTES + 64 * V_STEPS, weight);
 #pragma unroll
-        for (int i = 0; i < BLOCK_N / 16; ++i)
-            Wgmma<COLUMNS, Element, Element>::from_registers<true>(output, weights + 4 * i, v.mn_major(FIRST_COLUMN, i),
-                                                                   accumulate || i);
-        wgmma_commit();
-        wgmma_wait<0>();
-        pin(weights), pin(output);
-    };
+        for (int step = 0; step < V_STEPS; ++step) {
+            const float* own = output + 8 * step + 2 * half;
+            const u32 place = to + row * ROW_BYTES + 64 * step + lane % 4 * (NARROW ? 16 : 8);
+            if constexpr (NARROW) store_shared(place, Float4{own[0], own[4], own[1], own[5]});
+            else store_shared(place, Float2{own[0], own[1]}), store_shared(place + 32, Float2{own[4], own[5]});
+        }
+    }
+}
 
+// By all consumers. Each 16 rows were shared by `slices` adjacent warps.
+INLINE void join_rows(const Params& params, Shared shared, const Work& work, int slices) {
+    for (u32 vector = thread_index() - 128; vector < work.rows.count * VECTORS; vector += 32 * CONSUMER_WARPS) {
+        const u32 row = vector / VECTORS, first = shared.exchange() + (row / 16 * 16 * slices + row % 16) * ROW_BYTES;
+        Partial parts[CONSUMER_WARPS];
+#pragma unroll
+        for (int slice = 0; slice < CONSUMER_WARPS; ++slice) {
+            const u32 from = first + slice * 16 * ROW_BYTES;
+            if (slice < slices)
+                parts[slice] = {load_shared<Weight>(from + 64 * V_STEPS), load_shared<Float4>(from + vector % VECTORS * 16)};
+        }
+        write_vector(params, work.rows, work.piece, vector, join(parts, params.scaling.exponent), work.v_scale);
+    }
+}
+
+INLINE void attend(const Params& params, Shared shared, int warp) {
+    Slot<1> q_slot;
+    Slot<STAGES> slot;
     for (u32 count = 0;; ++count, q_slot.next()) {
         const Work work = shared.await_work(count);
         if (!work.exists()) break;
-        const bool has_rows = 16 * warp < work.rows.count;
+        const int shift = (work.rows.count > 16) + (work.rows.count > 32), slices = CONSUMER_WARPS >> shift;
+        const int row = (warp << shift) / CONSUMER_WARPS * 16;
+        const int keys = row < work.rows.count ? work.keys.count : 0;
+
+        u32 queries[QK_STEPS][4];
+        shared.q_ring().wait_full(q_slot);
+        load_queries(shared.q(), row, queries);
+        sync_warp();
+        shared.q_ring().release(0);
+
+        float output[8 * V_STEPS] = {};
+        Softmax softmax = Softmax::empty();
+        int key = work.begin * BLOCK_N + (warp & (slices - 1)) * 16;
         for (int step = work.begin; step < work.end; ++step, slot.next()) {
-            if constexpr (NARROW && !LEADS) widen_stage<Cached>(shared, slot);
             shared.ring().wait_full(slot);
-            bool rescale;
-            if constexpr (LEADS) {
-                compute_scores();
-                if (step == work.end - 1) shared.q_ring().release(q_slot.stage);
-                rescale = has_rows && weigh_scores(work, step);
-                if constexpr (LATENT) hand_weights(rescale);
-            } else {
-                barrier_wait(shared.weighed(slot.stage), slot.phase);
-                rescale = take_weights();
-            }
-            if (rescale) {
+            for (; key < lesser((step + 1) * BLOCK_N, keys); key += 16 * slices) {
+                float scores[8], factors[2];
+                multiply_keys(shared.k(slot.stage), u32(key) / 16 % STRIPS * 16, queries, scores);
+                work.score(scores, row, key, params.scaling);
+                if (softmax.weigh<false>(scores, params.scaling, factors)) {
 #pragma unroll
-                for (int i = 0; i < COLUMNS / 2; ++i) output[i] *= factors[row_of(i)];
+                    for (int i = 0; i < 8 * V_STEPS; ++i) output[i] *= factors[row_of(i)];
+                }
+                add_values(shared.v(slot.stage), u32(key) / 16 % STRIPS * 16, scores, output);
             }
-            add_values(step > work.begin);
+            sync_warp();
             shared.ring().release(slot.stage);
         }
 
-        if (LEADS && has_rows) write_totals(params, work, softmax, factors);
-        if constexpr (LATENT) {
-            if constexpr (LEADS) store_shared(shared.final_factors(count), Float2{factors[0], factors[1]});
-            named_sync(2, 256);
-            const Float2 pair = load_shared<Float2>(shared.final_factors(count));
-            factors[0] = pair.x, factors[1] = pair.y;
-        }
-        write_output(params, work, FIRST_COLUMN, output, factors);
-        sync_warp();
+        if (count) named_sync(1, 32 * CONSUMER_WARPS);  // the last rows have been joined
+        share_rows(shared.exchange() + warp * 16 * ROW_BYTES, work.rows.count - row, softmax, output);
+        named_sync(2, 32 * CONSUMER_WARPS);
+        join_rows(params, shared, load_shared<Work>(shared.work(count)), slices);
     }
 }
 
 KERNEL(Params, params) {
     const Shared shared{shared_base()};
-    const int warp = shuffle(thread_index() / 32, 0), group = warp / 4;
-    const Member member(params.batch);
-    if (warp == 1 && elect_one()) shared.init();
-    prefetch_tables(params);
-    wait_for_previous_kernel();
-    const Start start = find_start(params, shared, member.team);
-
-    if (group >= 1 && group <= CONSUMERS) {
-        if constexpr (THREADS > 256) grow_registers<216>();
-        if (group == 1) attend<true>(params, shared, warp % 4);
-        else if constexpr (LATENT) attend<false>(params, shared, warp % 4);
-    } else {
-        if constexpr (THREADS > 256) shrink_registers<72>();
-        if (warp == 0) find_pages(params, shared, member, start);
-        else if (group == 0) load_tiles(params, shared, member);
-        else if constexpr (NARROW && !LATENT) widen_stages<Cached>(shared);
-    }
+    run_block(params, shared, [&](int warp) { attend(params, shared, warp); });
 }

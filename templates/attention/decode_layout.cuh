@@ -1,15 +1,16 @@
-// The decode kernel's shared memory.
+// The shared memory of the two decode kernels.
 #pragma once
 #include "attention/decode_results.cuh"
 #include "pipeline.cuh"
 
-// A LATENT cache holds no values of its own: they are the first columns of the keys.
 constexpr bool NARROW = sizeof(Cached) == 1;
-constexpr int LOADER_WARPS = 3, CONSUMERS = LATENT ? 2 : 1, Q_STAGES = LATENT ? 1 : 2;
+constexpr int LOADER_WARPS = 3, CONSUMER_WARPS = THREADS / 32 - 4;
 
-using QTile = SharedTile<Element, 64, ceil_div(DIM, 64) * 64>;
-using KTile = SharedTile<Element, BLOCK_N, ceil_div(DIM, 64) * 64>;
-using VTile = SharedTile<Element, BLOCK_N, ceil_div(V_DIM, 64) * 64>;
+template <typename T, int ROWS, int COLUMNS>
+using PaddedTile = SharedTile<T, ROWS, ceil_div(COLUMNS * sizeof(T), 128) * 128 / sizeof(T)>;
+using QTile = PaddedTile<Element, 64, DIM>;
+using KTile = PaddedTile<Staged, BLOCK_N, DIM>;
+using VTile = PaddedTile<Staged, BLOCK_N, V_DIM>;
 
 // Steps [begin, end) over a tile's keys, BLOCK_N at a time. With no steps, the block has no work left.
 struct alignas(16) Work {
@@ -20,44 +21,48 @@ struct alignas(16) Work {
     float k_scale, v_scale;
 
     INLINE bool exists() const { return begin < end; }
+
+    // Turns a warp's products into scores: those of 16 rows from `row` on, and of the keys from `key` on.
+    template <int COUNT> INLINE void score(float (&scores)[COUNT], int row, int key, Scaling scaling) const {
+        if constexpr (NARROW) {
+#pragma unroll
+            for (float& score : scores) score *= k_scale;
+        }
+        transform_scores<SCORE, false>(scores, scaling);
+        const int own = row + thread_index() % 32 / 4, tokens[2] = {rows.token(own), rows.token(own + 8)};
+        if (key + 2 * COUNT > lesser(keys.upper + rows.token(row), keys.count))
+            hide<false>(scores, lesser(keys.upper + tokens[0], keys.count) - key,
+                        lesser(keys.upper + tokens[1], keys.count) - key);
+        if (key < keys.lower + rows.token(row + 15))
+            hide<true>(scores, keys.lower + tokens[0] - key, keys.lower + tokens[1] - key);
+    }
 };
 
 // Pages are looked up this many steps ahead. No reader lags the scheduler by WORK_STAGES pieces of work, so their ring
 // needs no barriers for release.
 constexpr int LOOKUPS = 8, WORK_STAGES = 16;
-static_assert(LOOKUPS + STAGES + 2 <= WORK_STAGES);
+static_assert(LOOKUPS + 4 <= WORK_STAGES);
 
 struct Shared {
-    static constexpr int STAGE_BYTES = KTile::BYTES + (LATENT ? 0 : VTile::BYTES), KEYS = Q_STAGES * QTile::BYTES;
-    static constexpr int PLACES = KEYS + STAGES * STAGE_BYTES, WORK = PLACES + LOOKUPS * BLOCK_N * sizeof(Place);
-    static constexpr int FACTORS = WORK + WORK_STAGES * sizeof(Work), SEARCH = FACTORS + (LATENT ? 4096 : 0);
-    static constexpr int WORK_READY = SEARCH + 144, LANDED = WORK_READY + 8 * WORK_STAGES, WEIGHED = LANDED + 8 * STAGES;
-    static constexpr int RING = WEIGHED + 8 * STAGES, LOOKUP_RING = RING + Pipeline<STAGES>::BYTES;
-    static constexpr int Q_RING = LOOKUP_RING + Pipeline<LOOKUPS>::BYTES;
-    static_assert(Q_RING + Pipeline<Q_STAGES>::BYTES <= SHARED_BYTES && (!LATENT || STAGES == 2));
+    // A LATENT cache holds no values of its own: they are the first columns of the keys.
+    static constexpr int STAGE_BYTES = KTile::BYTES + (LATENT ? 0 : VTile::BYTES);
+    static constexpr int EXCHANGE = QTile::BYTES + STAGES * STAGE_BYTES, PLACES = EXCHANGE + EXCHANGE_BYTES;
+    static constexpr int WORK = PLACES + LOOKUPS * BLOCK_N * sizeof(Place), SEARCH = WORK + WORK_STAGES * sizeof(Work);
+    static constexpr int WORK_READY = SEARCH + 64, RING = WORK_READY + 8 * WORK_STAGES;
+    static constexpr int LOOKUP_RING = RING + Pipeline<STAGES>::BYTES, Q_RING = LOOKUP_RING + Pipeline<LOOKUPS>::BYTES;
+    static_assert(Q_RING + Pipeline<1>::BYTES <= SHARED_BYTES);
 
     u32 base;
 
-    INLINE QTile q(u32 stage) const { return {base + stage * QTile::BYTES}; }
-    INLINE KTile k(u32 stage) const { return {base + KEYS + stage * STAGE_BYTES}; }
+    INLINE QTile q() const { return {base}; }
+    INLINE KTile k(u32 stage) const { return {base + QTile::BYTES + stage * STAGE_BYTES}; }
     INLINE VTile v(u32 stage) const { return {k(stage).address + (LATENT ? 0 : KTile::BYTES)}; }
+    INLINE u32 exchange() const { return base + EXCHANGE; }  // between the consumers
     INLINE u32 place(u32 stage, int row) const { return base + PLACES + (stage * BLOCK_N + row) * u32(sizeof(Place)); }
-    INLINE u32 search(int index) const { return base + SEARCH + 8 * index; }
-
-    // What a thread of the first consumer hands to its twin in the second. The weights take the place of the keys'
-    // last panel, which is not part of the values.
-    INLINE u32 weights(u32 stage, int quarter) const {
-        return k(stage).box(KTile::PANELS - 1) + (128 * quarter + u32(thread_index()) % 128) * 16;
-    }
-    INLINE u32 step_factors(u32 stage) const { return base + FACTORS + (128 * stage + u32(thread_index()) % 128) * 8; }
-    INLINE u32 final_factors(u32 count) const { return step_factors(STAGES + count % 2); }
-
-    // A stage has landed, is full once it is also widened, and is weighed once its weights are in place.
+    INLINE u32 search(int index) const { return base + SEARCH + 4 * index; }
     INLINE Pipeline<STAGES> ring() const { return {base + RING}; }
-    INLINE u32 landed(u32 stage) const { return NARROW ? base + LANDED + 8 * stage : ring().full(stage); }
-    INLINE u32 weighed(u32 stage) const { return base + WEIGHED + 8 * stage; }
     INLINE Pipeline<LOOKUPS> lookup_ring() const { return {base + LOOKUP_RING}; }
-    INLINE Pipeline<Q_STAGES> q_ring() const { return {base + Q_RING}; }  // queries land with their first keys
+    INLINE Pipeline<1> q_ring() const { return {base + Q_RING}; }
 
     // A block's pieces of work are counted from 0.
     INLINE u32 work(u32 count) const { return base + WORK + count % WORK_STAGES * u32(sizeof(Work)); }
@@ -69,12 +74,8 @@ struct Shared {
 
     INLINE void init() const {
         for (int count = 0; count < WORK_STAGES; ++count) barrier_init(work_ready(count), 1);
-        ring().init(NARROW ? 4 : 32 * LOADER_WARPS, 4 * CONSUMERS);
-        for (int stage = 0; stage < STAGES; ++stage) {
-            if constexpr (NARROW) barrier_init(landed(stage), 32 * LOADER_WARPS);
-            if constexpr (LATENT) barrier_init(weighed(stage), 4);
-        }
+        ring().init(32 * LOADER_WARPS, CONSUMER_WARPS);
         lookup_ring().init(32 + 1, LOADER_WARPS);
-        q_ring().init(1, 4);
+        q_ring().init(32 * LOADER_WARPS, CONSUMER_WARPS);
     }
 };

@@ -1,8 +1,8 @@
-// The decode kernel's producers: a warp that finds work and its pages, three that load, and four that widen FP8.
+// The decode kernels' first warpgroup: a warp that finds work and its pages, and three that load.
 #pragma once
 #include "attention/decode_schedule.cuh"
 
-// A load would return only after the copies queued ahead of it, so table entries go to shared memory unawaited.
+// Table entries go to shared memory unawaited, so that the latency of one step's lookup hides behind other steps.
 INLINE void find_pages(const Params& params, Shared shared, Member member, Start start) {
     const int lane = thread_index() % 32;
     const auto ring = shared.lookup_ring();
@@ -12,18 +12,19 @@ INLINE void find_pages(const Params& params, Shared shared, Member member, Start
         if (lane == 0) store_shared(shared.work(count), work), barrier_arrive(shared.work_ready(count));
         ++count;
     };
-    walk_span(params, member, start, [&](const Work& work, int sequence) {
+    const Split continued = walk_span(params, member, start, [&](const Work& work, int sequence) {
         publish(work);
+        const int* const pages = params.cache.pages_of(params.paging, sequence);
         for (int step = work.begin; step < work.end; ++step, last = slot, slot.next()) {
             ring.wait_empty(slot);
 #pragma unroll
             for (int first = 0; first < BLOCK_N; first += 32) {
-                const int index = step * BLOCK_N + first + lane;
-                const u32 key = work.keys.first + index, place = shared.place(slot.stage, first + lane);
-                const bool present = index < work.keys.count;
-                if (present && params.cache.table) copy_async(place, params.cache.entry(params.paging, sequence, key));
-                else store_shared(place, sequence);
-                store_shared(place + 4, present ? int(key % params.paging.page_size) : -1);
+                const int key = step * BLOCK_N + first + lane;
+                const Place place = params.paging.place(work.keys.first + key);
+                const u32 to = shared.place(slot.stage, first + lane);
+                if (pages && key < work.keys.count) copy_async(to, pages + place.page);
+                else store_shared(to, sequence);
+                store_shared(to + 4, key < work.keys.count ? place.row : -1);
             }
             barrier_arrive_after_copies(ring.full(slot.stage));
             sync_warp();
@@ -31,6 +32,7 @@ INLINE void find_pages(const Params& params, Shared shared, Member member, Start
         }
     });
     publish({});
+    if (params.batch.teams > 1 && lane == 0) store_global(&scratch_of(params, block_index()).continued, continued);
     ring.wait_full(last);
 }
 
@@ -39,72 +41,76 @@ INLINE void load_tiles(const Params& params, Shared shared, Member member) {
     const int own = thread_index() / 8 - 4;
     const char* const k = params.k + member.kv_head * params.k_strides.head;
     const char* const v = params.v + member.kv_head * params.v_strides.head;
-    const Eviction eviction = EVICT ? Eviction::first : Eviction::normal;
-    Slot<Q_STAGES> q_slot;
+    Slot<1> q_slot;
     Slot<LOOKUPS> lookup;
     Slot<STAGES> slot, last{0, 1};
     for (u32 count = 0;; ++count, q_slot.next()) {
         const Work work = shared.await_work(count);
         if (!work.exists()) break;
         shared.q_ring().wait_empty(q_slot);
+#pragma unroll 1
         for (int row = own; row < ceil_div(work.rows.count, 16) * 16; row += ROUND)
-            copy_row<Element, DIM, PADDED>(shared.q(q_slot.stage), row, params.q + work.rows.offset(params.q_strides, row),
+            copy_row<Element, DIM, PADDED>(shared.q(), row, params.q + work.rows.offset(params.q_strides, row),
                                            row < work.rows.count, Eviction::normal);
+        barrier_arrive_after_copies(shared.q_ring().full(0));
 
         for (int step = work.begin; step < work.end; ++step, lookup.next(), last = slot, slot.next()) {
+            shared.ring().wait_empty(slot);
             shared.lookup_ring().wait_full(lookup);
             Place places[ceil_div(BLOCK_N, ROUND)];
 #pragma unroll
             for (int first = 0; first < BLOCK_N; first += ROUND)
                 places[first / ROUND] = load_shared<Place>(shared.place(lookup.stage, lesser(first + own, BLOCK_N - 1)));
-            shared.ring().wait_empty(slot);
 #pragma unroll
             for (int first = 0; first < BLOCK_N; first += ROUND) {
                 const Place place = places[first / ROUND];
-                if (first + ROUND > BLOCK_N && first + own >= BLOCK_N) break;
-                copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), first + own,
-                                              k + offset_of(place, params.paging, params.k_strides), place.row >= 0, eviction);
+                const int row = first + own;
+                if (first + ROUND > BLOCK_N && row >= BLOCK_N) break;
+                copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), row, k + params.paging.offset(place, params.k_strides),
+                                              place.row >= 0, Eviction::first);
                 if constexpr (!LATENT)
-                    copy_row<Cached, V_DIM>(shared.v(slot.stage), first + own,
-                                            v + offset_of(place, params.paging, params.v_strides), place.row >= 0, eviction);
+                    copy_row<Cached, V_DIM>(shared.v(slot.stage), row, v + params.paging.offset(place, params.v_strides),
+                                            place.row >= 0, Eviction::first);
             }
-            barrier_arrive_after_copies(shared.landed(slot.stage));
+            barrier_arrive_after_copies(shared.ring().full(slot.stage));
             sync_warp();
             shared.lookup_ring().release(lookup.stage);
         }
     }
     let_next_kernel_start();
-    barrier_wait(shared.landed(last.stage), last.phase);
-}
-
-template <typename Narrow> INLINE void widen_stage(Shared shared, Slot<STAGES> slot) {
-    barrier_wait(shared.landed(slot.stage), slot.phase);
-    widen_tile<Element, Narrow, DIM>(shared.k(slot.stage));
-    if constexpr (!LATENT) widen_tile<Element, Narrow, V_DIM>(shared.v(slot.stage));
-    fence_async_proxy();
-    sync_warp();
-    if (thread_index() % 32 == 0) barrier_arrive(shared.ring().full(slot.stage));
-}
-
-template <typename Narrow> INLINE void widen_stages(Shared shared) {
-    Slot<STAGES> slot;
-    for (u32 count = 0;; ++count) {
-        const Work work = shared.await_work(count);
-        if (!work.exists()) break;
-        for (int step = work.begin; step < work.end; ++step, slot.next()) widen_stage<Narrow>(shared, slot);
-    }
+    shared.ring().wait_full(last);
 }
 
 // The chain of lengths, pages and keys is most of a small step, so its first links should be in L2 when it begins.
 INLINE void prefetch_tables(const Params& params) {
     constexpr int LINES = 8, LINE_ENTRIES = 32;
     if (thread_index() >= LINES) return;
-    const u32 index = u32(block_index()) * LINES + thread_index(), sequences = greater(params.batch.sequences, 1);
-    const u32 sequence = index % sequences, entry = index / sequences * LINE_ENTRIES;
-    if (index * LINE_ENTRIES < params.batch.sequences) {
+    const u32 index = u32(block_index()) * LINES + thread_index(), sequences = params.batch.sequences;
+    if (index * LINE_ENTRIES < sequences) {
         prefetch_global(params.cache.lengths + index * LINE_ENTRIES);
         if (params.q_offsets) prefetch_global(params.q_offsets + index * LINE_ENTRIES);
     }
-    if (params.cache.table && u64(entry) * params.paging.page_size < params.paging.capacity)
-        prefetch_global(params.cache.table + sequence * params.paging.table_stride + entry);
+    if (!params.cache.table || !sequences) return;
+    const u32 entry = index / sequences * LINE_ENTRIES;
+    if (u64(entry) * params.paging.page_size < params.paging.capacity)
+        prefetch_global(params.cache.pages_of(params.paging, index % sequences) + entry);
+}
+
+// By every thread. Calls consume(index of the warp) in the warps after the first four.
+template <typename Consume> INLINE void run_block(const Params& params, Shared shared, Consume consume) {
+    const int warp = shuffle(thread_index() / 32, 0);
+    const Member member(params.batch);
+    if (warp == 1 && elect_one()) shared.init();
+    prefetch_tables(params);
+    warm_parameters(params);
+    sync_block();
+    wait_for_previous_kernel();
+    const Start start = find_start(params, shared, member.team);
+    if (warp >= 4) {
+        if constexpr (CONSUMER_WARPS > 4) grow_registers<216>();
+        return consume(warp - 4);
+    }
+    if constexpr (CONSUMER_WARPS > 4) shrink_registers<72>();
+    if (warp == 0) find_pages(params, shared, member, start);
+    else load_tiles(params, shared, member);
 }

@@ -16,91 +16,119 @@ struct Member {
     }
 };
 
+// Of a sequence. With offsets, sequences -1 and `sequences` stand for the rows outside all others.
 struct Demand {
-    Span queries;
-    VisibleKeys keys;
-    int rows, passes, steps;
+    int row = 0, rows = 0, passes = 0, steps = 0;
+    VisibleKeys keys = {};
 
-    // A sequence without keys still takes one step, all zeros and all hidden, so that it needs no path of its own.
-    INLINE Demand(const Params& params, int sequence) {
-        const Batch& batch = params.batch;
-        const Span cached = params.cache.span(params.paging, sequence, batch.sequences);
-        queries = Sequences{params.q_offsets, nullptr, nullptr}.span(sequence, batch.sequences, batch.q_rows);
-        keys = params.band.visible(queries, cached, 0, queries.last - queries.first);
-        rows = queries.end - queries.begin > batch.longest ? 0 : (queries.end - queries.begin) * GROUP;
-        passes = rows <= 64 * batch.tiles ? rows > 0 : ceil_div(rows, 64 * batch.tiles);
-        steps = ceil_div(greater(keys.count, 1), BLOCK_N);
-    }
-
-    INLINE i64 cost() const { return i64(passes) * (steps + 1); }
+    INLINE int cost() const { return passes * (steps + 1); }
 };
 
-// A team's span is `share` long. It begins in or after `sequence`, which begins at `position`.
-struct Start {
-    i64 share, position;
-    int sequence, last_sequence;
-};
+INLINE int first_sequence(const Params& params) { return params.q_offsets ? -1 : 0; }
+INLINE int end_sequence(const Params& params) { return params.batch.sequences - first_sequence(params); }
 
-// By the whole block, so that a large batch costs one round of loads.
-INLINE Start find_start(const Params& params, Shared shared, int team) {
-    constexpr int WARPS = THREADS / 32;
-    const int lane = thread_index() % 32, warp = thread_index() / 32;
-    const int outside = params.q_offsets != nullptr, last = params.batch.sequences - 1 + outside;
-    const int each = ceil_div(last + 1 + outside, THREADS), first = thread_index() * each - outside;
-    i64 own = 0;
-    for (int sequence = first; sequence < first + each && sequence <= last; ++sequence)
-        own += Demand(params, sequence).cost();
+// A sequence without keys still takes one step, all hidden, so that it needs no path of its own.
+INLINE Demand demand_of(const Params& params, int sequence) {
+    const Batch& batch = params.batch;
+    if (sequence >= end_sequence(params)) return {};
+    const Span cached = params.cache.span(params.paging, sequence, batch.sequences);
+    const Span queries = Sequences{params.q_offsets, nullptr, nullptr}.span(sequence, batch.sequences, batch.q_rows);
+    const VisibleKeys keys = params.band.visible(queries, cached, 0, queries.last - queries.first);
+    const int rows = queries.end - queries.begin > batch.longest ? 0 : (queries.end - queries.begin) * GROUP;
+    const int passes = rows <= 64 * batch.tiles ? rows > 0 : ceil_div(rows, 64 * batch.tiles);
+    return {queries.begin, rows, passes, ceil_div(greater(keys.count, 1), BLOCK_N), keys};
+}
 
-    i64 through = own, total = 0;
+// The sum over this lane and those below.
+INLINE u32 sum_through_lane(u32 value) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-        const i64 below = shuffle_up(through, distance);
-        if (lane >= distance) through += below;
+        const u32 below = shuffle_up(value, distance);
+        if (thread_index() % 32 >= distance) value += below;
     }
-    if (lane == 31) store_shared(shared.search(warp), through);
+    return value;
+}
+
+// The last pass has no next one to pay for.
+INLINE u32 share_of(u32 total, const Batch& batch) {
+    return divide(greater(total, 2u) - 2, batch.teams, batch.teams_inverse) + 1;
+}
+
+// A team's span begins in or after `sequence`, which begins at `position`. A `share` of 0 is yet to be worked out.
+struct Start {
+    int sequence;
+    u32 position, share;
+};
+
+// By the whole block, so that a large batch costs one round of loads. A small one is left to the scheduler's warp.
+INLINE Start find_start(const Params& params, Shared shared, int team) {
+    constexpr int WARPS = THREADS / 32;
+    const int count = end_sequence(params) - first_sequence(params), warp = thread_index() / 32;
+    if (count <= 32) return {first_sequence(params), 0, 0};
+    const int each = ceil_div(count, THREADS), first = first_sequence(params) + thread_index() * each;
+    u32 own = 0, total = 0;
+    for (int i = 0; i < each; ++i) own += demand_of(params, first + i).cost();
+
+    u32 through = sum_through_lane(own);
+    if (thread_index() % 32 == 31) store_shared(shared.search(warp), through);
     sync_block();
 #pragma unroll
     for (int other = 0; other < WARPS; ++other) {
-        const i64 sum = load_shared<i64>(shared.search(other));
+        const u32 sum = load_shared<u32>(shared.search(other));
         total += sum, through += other < warp ? sum : 0;
     }
-
-    const i64 share = u64(greater(total - 2, 0ll)) / u32(params.batch.teams) + 1, low = team * share;
+    const u32 share = share_of(total, params.batch), low = team * share;
     if (through - own <= low && low < through)
-        store_shared(shared.search(WARPS), through - own), store_shared(shared.search(WARPS + 1), first);
+        store_shared(shared.search(WARPS), first), store_shared(shared.search(WARPS + 1), through - own);
     sync_block();
-    if (low >= total) return {share, 0, last + 1, last};
-    return {share, load_shared<i64>(shared.search(WARPS)), load_shared<int>(shared.search(WARPS + 1)), last};
+    if (low >= total) return {end_sequence(params), 0, share};
+    return {load_shared<int>(shared.search(WARPS)), load_shared<u32>(shared.search(WARPS + 1)), share};
 }
 
-// By a warp. Calls take(work, sequence) for each piece of the block's work, and leaves the merge its note.
-template <typename Take> INLINE void walk_span(const Params& params, Member member, Start start, Take take) {
-    const i64 low = member.team * start.share, high = low + start.share;
+// By a warp, which looks at 32 sequences at a time. Calls take(work, sequence) for each piece of the block's work, and
+// returns the note for the merge.
+template <typename Take> INLINE Split walk_span(const Params& params, Member member, Start start, Take take) {
+    auto [base, position, share] = start;
     Split continued{};
-    i64 position = start.position;
-    for (int sequence = start.sequence; sequence <= start.last_sequence && position < high; ++sequence) {
-        const bool real = sequence >= 0 && sequence < params.batch.sequences, scaled = NARROW && real;
-        const float k_scale = scaled ? load_scale(params.k_scale, params.k_scale_strides, sequence, member.kv_head) : 1;
-        const float v_scale = scaled ? load_scale(params.v_scale, params.v_scale_strides, sequence, member.kv_head) : 1;
-        const Demand demand(params, sequence);
-        int pass = 0;
-        if (demand.passes > 1 && position < low)
-            pass = lesser<u64>(u64(low - position) / u32(demand.steps + 1), demand.passes);
-        for (i64 at; pass < demand.passes && (at = position + i64(pass) * (demand.steps + 1)) < high; ++pass) {
-            const int begin = clamp<i64>(low - at, 0, demand.steps), end = lesser<i64>(high - at, demand.steps);
-            const int first = (pass * params.batch.tiles + member.tile) * 64;
-            if (begin == end || first >= demand.rows) continue;
-            const QueryRows rows{params.q_offsets ? 0 : sequence, demand.queries.begin, member.kv_head * GROUP, first,
-                                 lesser(demand.rows - first, 64), real};
-            const Piece piece = begin ? CONTINUED : end < demand.steps ? BEGUN : WHOLE;
-            take(Work{rows, demand.keys, begin, end, piece, k_scale, v_scale}, sequence);
-            if (piece == CONTINUED) {
-                const int first_team = u64(at) / u64(start.share);
-                continued = {rows, first_team, int(u64(at + demand.steps - 1) / u64(start.share)) - first_team + 1};
+    for (; base < end_sequence(params); base += 32) {
+        const int own_sequence = base + thread_index() % 32;
+        const auto own_scale = [&](const char* scales, const Strides& strides) {
+            const bool scaled = NARROW && u32(own_sequence) < params.batch.sequences;
+            return scaled ? load_scale(scales, strides, own_sequence, member.kv_head) : 1;
+        };
+        const float k_scale = own_scale(params.k_scale, params.k_scale_strides);
+        const float v_scale = own_scale(params.v_scale, params.v_scale_strides);
+        const Demand own = demand_of(params, own_sequence);
+        const u32 through = position + sum_through_lane(own.cost()), before = through - own.cost();
+        position = shuffle(through, 31);
+        if (!share) share = share_of(position, params.batch);
+        const u32 low = member.team * share, high = low + share;
+
+        for (u32 lanes = ballot(greater(before, low) < lesser(through, high)); lanes; lanes &= lanes - 1) {
+            const int lane = lowest_set_bit(lanes), sequence = base + lane;
+            const auto its = [&](auto value) { return shuffle(value, lane); };
+            const int rows = its(own.rows), steps = its(own.steps);
+            const u32 origin = its(before), limit = lesser(its(through), high);
+            Work work{{params.q_offsets ? 0 : sequence, its(own.row), member.kv_head * GROUP, 0, 0,
+                       u32(sequence) < params.batch.sequences},
+                      {its(own.keys.first), its(own.keys.count), its(own.keys.lower), its(own.keys.upper)}};
+            if constexpr (NARROW) work.k_scale = its(k_scale), work.v_scale = its(v_scale);
+            else work.v_scale = 1;
+
+            u32 pass = low > origin + steps ? (low - origin) / (steps + 1) : 0;
+            for (u32 at; (at = origin + pass * (steps + 1)) < limit; ++pass) {
+                work.begin = greater(low, at) - at, work.end = lesser<u32>(high - at, steps);
+                work.rows.first = (pass * params.batch.tiles + member.tile) * 64;
+                work.rows.count = lesser(rows - work.rows.first, 64);
+                work.piece = work.begin ? CONTINUED : work.end < steps ? BEGUN : WHOLE;
+                if (!work.exists() || work.rows.count <= 0) continue;
+                take(work, sequence);
+                if (work.piece != CONTINUED) continue;
+                const int first_team = at / share, last_team = lesser<u32>((at + steps - 1) / share, params.batch.teams - 1);
+                continued = {work.rows, first_team, last_team - first_team + 1};
             }
         }
-        position += demand.cost();
+        if (position >= high) break;
     }
-    if (params.batch.teams > 1 && thread_index() % 32 == 0)
-        store_global(&scratch_of(params, block_index()).continued, continued);
+    return continued;
 }

@@ -8,6 +8,7 @@ struct Batch {
     int heads, kv_heads;
     int longest;            // sequences with more queries are the forward kernel's
     int tiles, teams;       // see decode_schedule.cuh
+    u32 teams_inverse;
 };
 
 // One for each sequence and KV head, or none.

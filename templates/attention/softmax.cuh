@@ -41,10 +41,18 @@ struct RowTotal {
     }
 };
 
+INLINE RowTotal row_total(float reference, float sum, Scaling scaling) {
+    const float lse = multiply_add(reference, scaling.exponent * LN_2, fast_log2(sum) * LN_2);
+    return {sum == 0 ? 0 : fast_reciprocal(sum), lse};
+}
+
 struct Softmax {
     float reference[2] = {}, sum[2] = {};  // the sum is of this thread's columns only
     float offset[2] = {};                  // what the exponent subtracts
     int alarm[2] = {};                     // a score whose bits reach this may have to move the reference
+
+    // For rows that may get no tile at all. None of theirs then counts as the FIRST.
+    static INLINE Softmax empty() { return {{MINUS_INFINITY, MINUS_INFINITY}, {}, {}, {int(1u << 31), int(1u << 31)}}; }
 
     // Turns a row's FIRST tile, or a later one, from scores into weights. Returns whether the output so far must be
     // multiplied by `factors`.
@@ -58,12 +66,12 @@ struct Softmax {
         return rescale;
     }
 
-    INLINE RowTotal total(int row, Scaling scaling) const {
-        float whole = sum[row] + shuffle_xor(sum[row], 1);
-        whole += shuffle_xor(whole, 2);
-        const float lse = multiply_add(reference[row], scaling.exponent * LN_2, fast_log2(whole) * LN_2);
-        return {whole == 0 ? 0 : fast_reciprocal(whole), lse};
+    INLINE float whole_sum(int row) const {
+        const float half = sum[row] + shuffle_xor(sum[row], 1);
+        return half + shuffle_xor(half, 2);
     }
+
+    INLINE RowTotal total(int row, Scaling scaling) const { return row_total(reference[row], whole_sum(row), scaling); }
 
 private:
     // Floats compare with a positive bound as their bits do, and integers have a three-way maximum.

@@ -187,6 +187,15 @@ void store_matrices(u32 address, const u32* words, bool transpose) {
     gather("store_matrices");
 }
 
+void load_matrices(u32 address, u32* four, bool transpose) {
+    const u64* rows = gather("load_matrices", u64(shared(address, 16, 16, false)));
+    for (int i = 0; i < 8; ++i) {
+        const int row = self->lane() / 4, column = self->lane() % 4 * 2 + i % 2;
+        ((u16*)four)[i] = ((const u16*)rows[i / 2 * 8 + (transpose ? column : row)])[transpose ? row : column];
+    }
+    gather("load_matrices");
+}
+
 void copy_async(u32 to, const void* from, int bytes) {
     self->copies.push_back(start_copy(*self->block, to, global(from, bytes, bytes), bytes));
 }
@@ -223,12 +232,6 @@ void barrier_wait(u32 address, u32 parity) {
     if (parity > 1) fail("%u is not a parity", parity);
     if (barrier.phase == int(parity))
         sleep_among(barrier.waiters, "waiting on the mbarrier at %u for parity %u", address - shared_base(), parity);
-}
-
-void load_matrices(u32 address, u32* four) {
-    const u64* rows = gather("load_matrices", u64(shared(address, 16, 16, false)));
-    for (int i = 0; i < 4; ++i) four[i] = ((const u32*)rows[8 * i + self->lane() / 4])[self->lane() % 4];
-    gather("load_matrices");
 }
 
 u32 atomic_add(u32* address, u32 value) {

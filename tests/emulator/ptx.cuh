@@ -36,8 +36,10 @@ void* shared(u32 address, int bytes, int alignment, bool write);
 
 void set_registers(int count);
 void store_matrices(u32 address, const u32* words, bool transpose);
+void load_matrices(u32 address, u32* four, bool transpose);
 void copy_async(u32 to, const void* from, int bytes);
 void tma_wait_read(int pending);
+void mma(float* d, const u32* a, u32 low, u32 high, Type type);
 void wgmma(const Product& product, float* d, const u32* a);
 void wgmma_wait(int pending);
 u16 narrow(float value, Type type);
@@ -114,7 +116,8 @@ template <bool TRANSPOSE> void store_matrices(u32 address, u32 first, u32 second
     emulator::store_matrices(address, words, TRANSPOSE);
 }
 
-void load_matrices(u32 address, u32* four);
+template <bool TRANSPOSE> void load_matrices(u32 address, u32* four) { emulator::load_matrices(address, four, TRANSPOSE); }
+
 inline void prefetch_global(const void*) {}
 u32 atomic_add(u32* address, u32 value);
 inline void add_global(Float4* address, Float4 value) {
@@ -170,6 +173,10 @@ template <int N, typename A, typename B> struct AnyWgmma {
         emulator::wgmma({N, type_of<A>, type_of<B>, false, B_MN_MAJOR, accumulate, 0, b}, d, a);
     }
 };
+
+template <typename T> void mma(float* d, const u32* a, u32 low, u32 high) {
+    emulator::mma(d, a, low, high, emulator::type_of<T>);
+}
 
 inline void wgmma_fence() {}
 void wgmma_commit();

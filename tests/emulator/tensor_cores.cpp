@@ -101,6 +101,20 @@ u16 narrow(float value, Type type) {
     return bits >> 31 << 7 | ((exponent - lowest_exponent << mantissa_bits) + steps);
 }
 
+void mma(float* d, const u32* a, u32 low, u32 high, Type type) {
+    struct Lane { float a[8], b[4]; } own;
+    const u32 b[] = {low, high};
+    unpack(own.a, 1, a, 16, type), unpack(own.b, 1, b, 8, type);
+    const u64* lanes = gather("mma", u64(&own));
+    for (int i = 0; i < 4; ++i)
+        for (int quarter = 0; quarter < 4; ++quarter) {
+            const float* row = ((const Lane*)lanes[self->lane() / 4 * 4 + quarter])->a + i / 2 * 2;
+            const float* column = ((const Lane*)lanes[(self->lane() % 4 * 2 + i % 2) * 4 + quarter])->b;
+            d[i] += row[0] * column[0] + row[1] * column[1] + row[4] * column[2] + row[5] * column[3];
+        }
+    gather("mma");
+}
+
 void wgmma(const Product& product, float* d, const u32* a) {
     Warp& warp = *self->warp;
     const size_t position = self->products_issued++ - warp.products_done;

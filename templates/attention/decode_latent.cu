@@ -1,0 +1,197 @@
+// Decode for multi-head latent attention: keys of 576 columns, whose first 512 are also the values.
+//
+// With 128 heads on each key the tensor cores set the speed, so this takes wgmma and 64 rows. Their output is too much
+// for one warpgroup's registers. The first scores the keys, hands the weights to the second, and each sums half of the
+// columns. A step holds the tensor cores for 2200 clocks and takes about 3000, while the next one loads. With 16 heads
+// the loads take 5700, and the padding is free.
+#include "attention/decode_producers.cuh"
+
+constexpr int COLUMNS = V_DIM / 2;
+
+// Named barriers. The last is one for each stage.
+enum Meeting { WIDENED = 1, SCORED, TOTALLED, WEIGHED };
+
+template <typename T, int COUNT> INLINE void pin(T (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) pin(values[i]);
+}
+
+// What a thread of the first warpgroup hands to its twin in the second. The weights take the place of the keys' last
+// panel, which is not part of the values. Factors have a place for each stage, and two for those that end a tile.
+struct Handover {
+    static_assert(STAGES == 2 && 4 * 128 * sizeof(Float2) == EXCHANGE_BYTES);
+
+    Shared shared;
+    u32 thread = u32(thread_index()) % 128;
+
+    INLINE u32 weights(u32 stage, int i) const { return shared.k(stage).box(KTile::PANELS - 1) + (128 * i + thread) * 16; }
+    INLINE u32 factors(u32 place) const { return shared.exchange() + (128 * place + thread) * 8; }
+};
+
+// By both warpgroups: turns the FP8 rows that landed in a tile into 16-bit ones, in place.
+template <typename Narrow> INLINE void widen_tile(KTile tile) {
+    constexpr int ROUNDS = DIM / 64, BATCH = 3;
+    const u32 thread = thread_index() - 128, row = thread % 64, own = thread / 64 * 16;
+#pragma unroll
+    for (int first = 0; first < ROUNDS; first += BATCH) {
+        Words4 narrow[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+            narrow[i] = load_shared<Words4>(landing_place<Narrow>(tile, row, 64 * (first + i) + own));
+#pragma unroll
+        for (int i = 0; i < 2 * BATCH; ++i) {
+            Words4 wide;
+#pragma unroll
+            for (int pair = 0; pair < 4; ++pair)
+                wide.word[pair] = widen_fp8<Element, Narrow>(narrow[i / 2].word[i % 2 * 2 + pair / 2] >> pair % 2 * 16);
+            store_shared(tile.at(row, 64 * (first + i / 2) + own + i % 2 * 8), wide);
+        }
+    }
+    fence_async_proxy();
+    named_sync(WIDENED, 256);
+}
+
+// Which of the tile's rows is the thread's first or second.
+INLINE int own_row(int half) { return u32(thread_index()) % 128 / 32 * 16 + u32(thread_index()) % 32 / 4 + 8 * half; }
+
+INLINE void write_output(const Params& params, const Work& work, int first_column, const float (&output)[COLUMNS / 2],
+                         Float2 factors) {
+    const int pair = first_column / 2 + u32(thread_index()) % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const int row = own_row(half);
+        const float factor = work.v_scale * (half ? factors.y : factors.x);
+        const auto scaled = [&](int chunk, int i) { return output[4 * chunk + 2 * half + i] * factor; };
+        if (row >= work.rows.count) continue;
+        if (work.piece == WHOLE) {
+            u32* const to = reinterpret_cast<u32*>(params.out + work.rows.offset(params.out_strides, row));
+#pragma unroll
+            for (int chunk = 0; chunk < COLUMNS / 8; ++chunk)
+                store_global(to + pair + 4 * chunk, pack<Element>(scaled(chunk, 0), scaled(chunk, 1)));
+        } else {
+            Float2* const to = reinterpret_cast<Float2*>(scratch_of(params, block_index()).outputs[work.piece][row]);
+#pragma unroll
+            for (int chunk = 0; chunk < COLUMNS / 8; ++chunk)
+                store_global(to + pair + 4 * chunk, {scaled(chunk, 0), scaled(chunk, 1)});
+        }
+    }
+}
+
+template <bool LEADS> INLINE void attend(const Params& params, Shared shared, int warp) {
+    constexpr int FIRST_COLUMN = LEADS ? 0 : COLUMNS;
+    const Handover handover{shared};
+    float scores[BLOCK_N / 2] = {}, output[COLUMNS / 2] = {}, factors[2] = {};
+    u32 weights[BLOCK_N / 4] = {};
+    Softmax softmax;
+    Slot<1> q_slot;
+    Slot<STAGES> slot;
+
+    const auto multiply_keys = [&] {
+        const KTile k = shared.k(slot.stage);
+        pin(scores);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < DIM / 16; ++i)
+            Wgmma<BLOCK_N, Element, Element>::from_shared<false, false>(scores, shared.q().k_major(0, i), k.k_major(0, i),
+                                                                        i > 0);
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(scores);
+    };
+
+    // This and take_weights return whether the output so far must be multiplied by `factors`.
+    const auto weigh_scores = [&](const Work& work, int step) {
+        work.score(scores, 16 * warp, step * BLOCK_N, params.scaling);
+        const bool rescale = step == work.begin ? softmax.weigh<true>(scores, params.scaling, factors)
+                                                : softmax.weigh<false>(scores, params.scaling, factors);
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 4; ++i) weights[i] = pack<Element>(scores[2 * i], scores[2 * i + 1]);
+        return rescale;
+    };
+
+    const auto hand_weights = [&](bool rescale) {
+        named_sync(SCORED, 128);  // every warp is done with the panel that the weights replace
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 16; ++i) {
+            const u32* four = weights + 4 * i;
+            store_shared(handover.weights(slot.stage, i), Words4{four[0], four[1], four[2], four[3]});
+        }
+        store_shared(handover.factors(slot.stage), rescale ? Float2{factors[0], factors[1]} : Float2{1, 1});
+        named_arrive(WEIGHED + slot.stage, 256);
+    };
+
+    const auto take_weights = [&] {
+        named_sync(WEIGHED + slot.stage, 256);
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 16; ++i) {
+            const Words4 four = load_shared<Words4>(handover.weights(slot.stage, i));
+#pragma unroll
+            for (int j = 0; j < 4; ++j) weights[4 * i + j] = four.word[j];
+        }
+        const Float2 pair = load_shared<Float2>(handover.factors(slot.stage));
+        factors[0] = pair.x, factors[1] = pair.y;
+        return ballot((pair.x != 1) | (pair.y != 1)) != 0;
+    };
+
+    const auto add_values = [&](bool accumulate) {
+        const VTile v = shared.v(slot.stage);
+        pin(weights), pin(output);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 16; ++i)
+            Wgmma<COLUMNS, Element, Element>::from_registers<true>(output, weights + 4 * i, v.mn_major(FIRST_COLUMN, i),
+                                                                   accumulate || i);
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(weights), pin(output);
+    };
+
+    for (u32 count = 0;; ++count, q_slot.next()) {
+        const Work work = shared.await_work(count);
+        if (!work.exists()) break;
+        const bool has_rows = 16 * warp < work.rows.count;
+        shared.q_ring().wait_full(q_slot);
+        if constexpr (!LEADS) shared.q_ring().release(0);
+
+        for (int step = work.begin; step < work.end; ++step, slot.next()) {
+            shared.ring().wait_full(slot);
+            if constexpr (NARROW) widen_tile<Cached>(shared.k(slot.stage));
+            bool rescale;
+            if constexpr (LEADS) {
+                multiply_keys();
+                if (step == work.end - 1) shared.q_ring().release(0);
+                rescale = has_rows && weigh_scores(work, step);
+                hand_weights(rescale);
+            } else {
+                rescale = take_weights();
+            }
+            if (rescale) {
+#pragma unroll
+                for (int i = 0; i < COLUMNS / 2; ++i) output[i] *= factors[row_of(i)];
+            }
+            add_values(step > work.begin);
+            shared.ring().release(slot.stage);
+        }
+
+        const u32 totals = handover.factors(STAGES + count % 2);
+        if (LEADS && has_rows) {
+            const auto finish = [&](int half) {
+                return finish_row(params, work.rows, work.piece, own_row(half),
+                                  {softmax.reference[half], softmax.whole_sum(half)},
+                                  own_row(half) < work.rows.count && thread_index() % 4 == 0);
+            };
+            store_shared(totals, Float2{finish(0), finish(1)});
+        }
+        named_sync(TOTALLED, 256);
+        write_output(params, work, FIRST_COLUMN, output, load_shared<Float2>(totals));
+        sync_warp();
+    }
+}
+
+KERNEL(Params, params) {
+    const Shared shared{shared_base()};
+    run_block(params, shared, [&](int warp) {
+        if (warp < 4) attend<true>(params, shared, warp);
+        else attend<false>(params, shared, warp - 4);
+    });
+}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
 from benchmarks.sweep import ranked_on
 from jitkern.gemm.config import Config
@@ -44,7 +44,7 @@ def fit(cases: Sequence[Swept]) -> Rates:
     start = np.log(RATES)
 
     def residuals(logs: Any) -> Any:
-        rates, parts = Rates(*np.exp(logs).tolist()), [0.03 * (logs - start)]
+        rates, parts = Rates(*np.exp(logs).tolist()), [0.15 * (logs - start)]
         for case in cases:
             predicted = case.predicted(rates)
             # Only the ranking matters, and most of all near the top. A case's level moves with the card's clocks.

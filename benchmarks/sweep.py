@@ -4,9 +4,11 @@ import argparse
 import json
 import os
 import random
+import time
 from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -45,12 +47,19 @@ def time_configs(
     trials = [
         case.contenders["jitkern"](case.inputs(torch.device("cuda"))) for _ in range(timing.input_sets(case.nbytes))
     ]
-    graphs = {}
+    graphs = []
     for config in configs:
         os.environ["JITKERN_KERNEL"] = force(operation, config)
-        graphs[str(config)] = timing.capture([trial.call for trial in trials], microseconds=400)
+        graphs.append(timing.capture([trial.call for trial in trials], microseconds=400))
     del os.environ["JITKERN_KERNEL"]
-    return zip(configs, timing.replay_in_turns(graphs, replays=3).values(), strict=True)
+    # A pause before each replay keeps the power limit from slowing whichever configs happen to come last.
+    rounds = [[_after_a_pause(graph) for graph in graphs] for _ in range(3)]
+    return zip(configs, map(median, zip(*rounds, strict=True)), strict=True)
+
+
+def _after_a_pause(graph: timing.Graph) -> float:
+    time.sleep(0.001)
+    return timing.replay_in_turns({"": graph}, replays=1)[""]
 
 
 def sweep(cases: list[tuple[str, dict[str, Any]]], count: int, out: Path) -> None:
@@ -60,7 +69,7 @@ def sweep(cases: list[tuple[str, dict[str, Any]]], count: int, out: Path) -> Non
         jobs.append((suite, spec, operation, traits, candidates(traits, load, count)))
     compile_missing(specialise(traits, config)[0] for *_, traits, configs in jobs for config in configs)
     for suite, spec, operation, _, configs in jobs:
-        times = [[*astuple(config), round(time, 2)] for config, time in time_configs(suite, spec, operation, configs)]
+        times = [[*astuple(config), round(taken, 2)] for config, taken in time_configs(suite, spec, operation, configs)]
         with out.open("a") as file:
             print(json.dumps({"suite": suite, "spec": spec, "times": times}), file=file)
 

@@ -65,7 +65,7 @@ def emulate(pytestconfig, monkeypatch):
 
 def check_gemm(monkeypatch):
     """Ragged edges, several tiles for each block, and more steps of K than the ring has stages."""
-    tile = "gemm.block_m=128,gemm.block_n=112,gemm.schedule=plain,gemm.cluster_m=1,gemm.cluster_n=1,gemm.split=1"
+    tile = "gemm.block_m=128,gemm.block_n=96,gemm.schedule=plain,gemm.cluster_m=1,gemm.cluster_n=1,gemm.split=1"
     monkeypatch.setenv("JITKERN_KERNEL", f"gemm=wide,{tile}")
     monkeypatch.setenv("JITKERN_SMS", "2")
     a, b = randn(200, 1024), randn(136, 1024).T

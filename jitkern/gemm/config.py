@@ -14,8 +14,9 @@ from jitkern.runtime.tensor_map import widest_swizzle
 STEP_BYTES = 128  # of K in a stage: one swizzle span, and for FP8 one scale block
 HALF_SHARED_BYTES = (MAX_SHARED_BYTES - 1024) // 2  # each resident block reserves 1 KB
 
-# Registers of a producer and of a consumer thread, by the number of consumer warpgroups.
-_REGISTERS = {2: (40, 232), 3: (32, 160)}
+# Registers of a producer and of a consumer thread, by the number of consumer warpgroups. 0 leaves them equal.
+# A producer that loads no scales makes do with 24.
+_REGISTERS = {1: (0, 0), 2: (40, 232), 3: (32, 160)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +87,6 @@ def resources(traits: Traits, config: Config) -> Resources:
         pieces = config.slabs * config.block_n // piece_n
         staged_pieces = ceil_div(pieces, ceil_div(pieces, room // piece_bytes))
         epilogue_bytes = staged_pieces * piece_bytes
-    rebalanced = config.consumers > 1 and not halved
     return Resources(
         a=a,
         b=b,
@@ -100,10 +100,8 @@ def resources(traits: Traits, config: Config) -> Resources:
         staged_pieces=staged_pieces,
         epilogue_bytes=epilogue_bytes,
         shared_bytes=ring_bytes + config.consumers * epilogue_bytes,
-        threads=128 * config.consumers + (128 if rebalanced else 96 if traits.scaled else 64),
-        registers=((24, 240) if config.consumers == 2 and not traits.scaled else _REGISTERS[config.consumers])
-        if rebalanced
-        else (0, 0),
+        threads=128 * config.consumers + (128 if config.consumers > 1 or traits.scaled else 64),
+        registers=(24, 240) if config.consumers == 2 and not traits.scaled else _REGISTERS[config.consumers],
         spare_registers=_tile_registers(config, halved) - _live_registers(traits, config),
         resident_blocks=2 if halved else 1,
     )
@@ -122,20 +120,16 @@ def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
 # The tiles that won somewhere in sweeps on an H100: (block_m, consumers, block_n...). Each one listed is a kernel that
 # some token count will need, so a near-duplicate costs more in warm-up than it gains.
 _TILES = {
-    "skinny": [
-        (64, 1, 16, 32, 64, 128),
-        (128, 2, 16, 32, 48, 64, 96, 128, 192, 256),
-        (192, 3, 16, 32, 48, 128),
-        (256, 2, 16, 32, 48, 64, 128),
-    ],
+    "skinny": [(64, 1, 16, 32, 64, 128), (128, 2, 64, 96, 128, 192, 256), (192, 3, 128)],
     "wide": [
-        (64, 1, 32, 48, 64, 96, 112, 128, 144, 192),
-        (128, 2, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
+        (64, 1, 64, 96, 128, 144),
+        (128, 2, 64, 96, 128, 144, 160, 192, 224, 256),
         (192, 3, 128, 176, 192),
         (256, 2, 112, 128),
     ],
 }
-_SPLITS = (2, 3, 4, 5, 6, 8)
+_FP8_ONLY = {(192, 128), (256, 112), (256, 128)}  # they stand in for 128 x 256, whose FP8 sums do not fit
+_SPLITS = (2, 3, 4, 5, 8)
 _MOST_STAGES = 16
 
 
@@ -150,19 +144,24 @@ def _configs(traits: Traits) -> list[Config]:
                 Config(*sizes, tile.schedule, *pair, 1, stages)
                 for pair in ((1, 1), (2, 1), (1, 2))[: 2 + pairs_columns]
             ]
-        if traits.grouping == Grouping.batch and tile.slabs == 1 and tile.block_m <= 128 and tile.block_n <= 144:
-            if tile.schedule == "deferred" and traits.scaled and tile.block_n == 128:
-                continue  # its overlapped twin is split
+        if (
+            traits.grouping == Grouping.batch
+            and tile.block_m <= 128
+            and tile.block_n <= 144
+            and tile.schedule != "pingpong"
+        ):
             for split in _SPLITS:
                 parts = (*sizes, "plain" if tile.schedule == "deferred" else tile.schedule, 1, 1, split)
                 configs += [Config(*parts, stages) for stages in _stage_counts(traits, Config(*parts))]
-    return configs
+    return list(dict.fromkeys(configs))
 
 
 def _tilings(traits: Traits) -> Iterator[Config]:
     for family, rows in _TILES.items():
         for block_m, consumers, *widths in rows:
             for block_n in widths:
+                if (block_m, block_n) in _FP8_ONLY and not traits.scaled:
+                    continue
                 tile = partial(Config, family, block_m, block_n, consumers)
                 hidden = [config for config in map(tile, _schedules(traits, tile())) if _fits_registers(traits, config)]
                 yield from hidden
@@ -176,8 +175,7 @@ def _schedules(traits: Traits, tile: Config) -> Iterator[str]:
     if narrow and not traits.accumulate and _staged(traits, tile) and tile.block_m * tile.block_n >= 128 * 128:
         yield "deferred"
     if traits.scaled:
-        # At other widths ptxas serialises the overlapped products.
-        if tile.slabs == 1 and tile.block_n in (32, 64, 128) and _width_step(traits, tile) == tile.block_n:
+        if tile.slabs == 1 and tile.block_n > 16 and _width_step(traits, tile) == tile.block_n:
             yield "overlapped"
     elif (
         tile.block_m == 128
@@ -189,7 +187,7 @@ def _schedules(traits: Traits, tile: Config) -> Iterator[str]:
 
 def _fits_registers(traits: Traits, config: Config) -> bool:
     reads_old = traits.accumulate and traits.out_dtype.itemsize == 2 and _out_transposed(traits, config)
-    return _live_registers(traits, config) * (2 if reads_old else 1) <= _tile_registers(config) - 8
+    return _live_registers(traits, config) * (2 if reads_old else 1) <= _tile_registers(config)
 
 
 def _out_transposed(traits: Traits, config: Config) -> bool:
@@ -200,9 +198,7 @@ def _stage_counts(traits: Traits, config: Config) -> list[int]:
     """As many as fit an SM; as many as fit half of one; or one fewer, which leaves room to store a tile at once."""
     fixed, each = config.consumers * _least_epilogue_bytes(traits, config) + 8, _stage_bytes(traits, config)
     most, in_half = (min((room - fixed) // each, _MOST_STAGES) for room in (MAX_SHARED_BYTES, HALF_SHARED_BYTES))
-    if in_half >= 8:
-        return [in_half]
-    if in_half >= 3 and _fits_half(traits, config):
+    if in_half >= 5 and _fits_half(traits, config):
         return [in_half, most]
     if config.split == 1 and config.schedule != "deferred" and 4 <= most <= 5:
         return [most - 1, most]
@@ -211,7 +207,7 @@ def _stage_counts(traits: Traits, config: Config) -> list[int]:
 
 def _tile_registers(config: Config, halved: bool = False) -> int:
     """How many registers of a consumer thread can hold tiles, the rest being for addresses and the scheduler."""
-    return {1: 128, 2: 48, 3: 0}[config.consumers] if halved else {1: 208, 2: 208, 3: 136}[config.consumers]
+    return 96 if halved else {1: 216, 2: 200, 3: 128}[config.consumers]
 
 
 def _live_registers(traits: Traits, config: Config) -> int:
@@ -224,7 +220,7 @@ def _live_registers(traits: Traits, config: Config) -> int:
 
 
 def _fits_half(traits: Traits, config: Config) -> bool:
-    return _live_registers(traits, config) <= _tile_registers(config, halved=True)
+    return config.consumers == 1 and _live_registers(traits, config) <= _tile_registers(config, halved=True)
 
 
 def _staged(traits: Traits, config: Config) -> bool:

@@ -6,45 +6,66 @@ from typing import NamedTuple
 
 from jitkern.gemm.config import HALF_SHARED_BYTES, STEP_BYTES, Config, legal_configs
 from jitkern.gemm.problem import Grouping, Load, Traits
-from jitkern.runtime.device import Target
+from jitkern.runtime.device import H100_SMS, Target
 from jitkern.runtime.integers import ceil_div, round_up
+from jitkern.runtime.kernel import MAX_SHARED_BYTES
 from jitkern.runtime.settings import logger
 
 
 class Rates(NamedTuple):
     """Nanoseconds on an H100, fitted by `python -m benchmarks.fit_costs`. A line is 128 bytes, one row of a stage."""
 
-    tensor_clock: float = 0.568
-    shared_clock: float = 0.497
-    scaled_factor: float = 1.1  # FP8 steps over 16-bit ones
-    chain: float = 43.1  # from a warpgroup's FP8 wgmmas to its next, besides the promotion
-    promotion: float = 0.157  # for each column
-    column_promotion: float = 2.11  # more for each column that has its own scale
-    least_step: float = 168
-    latency: float = 1120  # of a load, shared by the stages in flight
-    sm_line: float = 0.436  # through one SM
-    l2_line: float = 0.0102
-    multicast_line: float = 0.776  # of a plain line's cost in L2
-    memory_line: float = 0.0388
-    reread_line: float = 0.0173  # where weights come from memory to several blocks at once
-    written_line: float = 0.0443
-    tensor_energy: float = 0.392  # with the next two, the time that the power limit allows
-    shared_energy: float = 0.0579
-    l2_energy: float = 0.109
-    epilogue_line: float = 7.22
-    deferred_share: float = 0.671  # of the epilogue that stays exposed
-    pingpong_share: float = 0.313
-    cramped_factor: float = 1.43  # where a plain epilogue takes several rounds
-    tile: float = 889
-    launch: float = 1200
-    crowded_launch: float = 645  # more where the next kernel's block cannot move in early
-    pair: float = 359
-    split: float = 406
-    split_line: float = 11.4
-    wide_cluster: float = 1.73  # slowdown where large clusters do not all fit the GPU's groups of SMs
+    tensor_clock: float = 0.569
+    shared_clock: float = 0.495
+    least_step: float = 140
+    latency: float = 1140  # of a load, shared by the stages in flight
+    sm_line: float = 0.363  # into one SM
+    l2_line: float = 0.00975
+    multicast_line: float = 0.846  # of a plain line's cost in L2
+    merged_share: float = 0.85  # of L2's lines, where a single wave's blocks start in order
+
+    scaled_factor: float = 1.13  # an FP8 step over a 16-bit one
+    overlapped_factor: float = 1.03
+    column_scales: float = 0.87  # shared-memory clocks for each column that has a scale of its own
+    chain: float = 28.3  # from a warpgroup's FP8 wgmmas to its next, besides the promotion
+    promotion: float = 0.347  # for each column
+    overlapped_share: float = 0.2  # of the promotion that stays exposed
+
+    epilogue_line: float = 6.8
+    wide_float32: float = 1.5  # bank conflicts
+    deferred_share: float = 0.5  # of the epilogue that stays exposed
+    pingpong_share: float = 0.4
+    plain_share: float = 0.536
+    cramped_share: float = 0.689  # where it takes several rounds
+    tile: float = 737
+    uneven_waves: float = 0.5
+    split: float = 451
+    split_line: float = 10.2
+
+    memory_line: float = 0.0378
+    reread_line: float = 0.02  # more for a line that several clusters read
+    written_line: float = 0.035
+    add: float = 3  # an accumulated line over a written one
+    prefetched_add: float = 2.7
+    idle_share: float = 0.2  # of memory's time, lost in proportion to idle SMs
+    stall_share: float = 0.0335  # and to exposed epilogues
+    crowding: float = 1.09  # the next kernel's blocks pair up on the SMs that finish first
+
+    tensor_energy: float = 0.387  # with the next three, the time that the power limit allows
+    shared_energy: float = 0.0522
+    l2_energy: float = 0.105
+    stall_energy: float = 0.372
+
+    launch: float = 1150
+    late_launch: float = 565  # more where the next kernel's block cannot move in early
+    pair: float = 336
 
 
 RATES = Rates()
+
+# By their size, the clusters that fit any H100 at once. One cannot span two of its unequal groups of SMs.
+_RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 8: 15}
+_UNEVEN = (Grouping.offsets, Grouping.spans, Grouping.counts)
 
 
 def rounded(size: int) -> int:
@@ -64,17 +85,15 @@ def choose(traits: Traits, load: Load, target: Target) -> Config:
 
 
 def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Rates = RATES) -> float:
-    """Each resource sets a time, and the slowest prevails, softly, since they never overlap perfectly."""
-    swapped, split, scaled = config.family == "skinny", config.split, traits.a.granule > 0
+    """The SMs, the memory and the power limit each set a time. The slowest prevails, softly: overlap is not perfect."""
+    swapped, split, cluster = config.family == "skinny", config.split, config.cluster
     m, n, cluster_m, cluster_n = config.block_m, config.block_n, config.cluster_m, config.cluster_n
-    cluster = cluster_m * cluster_n * split
     token_tile, weight_tile = (n * cluster_n, m * cluster_m) if swapped else (m * cluster_m, n * cluster_n)
     uneven = traits.grouping in _UNEVEN
     token_tiles = _mean_tiles(load.m, token_tile) if uneven else ceil(load.m / token_tile)
-    patches = token_tiles * ceil(load.n / weight_tile) * load.groups
-    clusters = sms // cluster
-    waves = max(1, patches / clusters + 0.4) if uneven else ceil(patches / clusters)
-    blocks = min(patches, clusters) * cluster
+    weight_tiles = ceil(load.n / weight_tile)
+    patches, clusters = token_tiles * weight_tiles * load.groups, max(1, sms * _RESIDENT_CLUSTERS[cluster] // H100_SMS)
+    waves = max(1, patches / clusters + rates.uneven_waves) if uneven else ceil(patches / clusters)
     depth_lines = ceil_div(load.k * traits.a.dtype.itemsize, STEP_BYTES)
     steps = ceil_div(depth_lines, split)
 
@@ -83,18 +102,19 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
     rows, columns = (m, n * real) if swapped else (m * real, n)
     if uneven and swapped:
         n = min(n, round_up(int(columns), 16))
-    slabs = (m if swapped else min(m, rows + m / config.consumers / 2) if uneven else m) / 64
+    slabs = min(m, rows + m / config.consumers / 2) / 64
     tensor, shared = slabs * 2 * n, slabs * (64 + n) + rows + columns
-    fetched = rows * (rates.multicast_line if cluster_n > 1 else 1) + columns * (
-        rates.multicast_line if cluster_m > 1 else 1
-    )
+    fetched = rows * (rates.multicast_line if cluster_n > 1 else 1)
+    fetched += columns * (rates.multicast_line if cluster_m > 1 else 1)
+    in_l2 = fetched * min(patches, clusters) * cluster * (rates.merged_share if cluster == waves == 1 else 1)
+    feed = max((rows + columns) * rates.sm_line, in_l2 * rates.l2_line)
     compute, chain = max(tensor * rates.tensor_clock, shared * rates.shared_clock), rates.least_step
-    if scaled:
-        each_column = (traits.a if swapped else traits.b).granule == 1
-        promotion = rates.promotion + each_column * rates.column_promotion * (1 + (traits.b.granule == 1))
-        compute *= rates.scaled_factor
-        chain = max(chain, m / 64 / config.consumers * (2 * n * rates.tensor_clock + rates.chain + n * promotion))
-    feed = max((rows + columns) * rates.sm_line, fetched * blocks * rates.l2_line)
+    if traits.a.granule:
+        if (traits.a if swapped else traits.b).granule == 1:
+            compute = max(compute, (shared + slabs * n * rates.column_scales) * rates.shared_clock)
+        compute *= rates.overlapped_factor if config.schedule == "overlapped" else rates.scaled_factor
+        promotion = n * rates.promotion * (rates.overlapped_share if config.schedule == "overlapped" else 1)
+        chain = max(chain, m / 64 / config.consumers * (2 * n * rates.tensor_clock + rates.chain + promotion))
     step = (compute**6 + chain**6 + feed**6 + (rates.latency / (config.stages - 1)) ** 6) ** (1 / 6)
 
     tile_lines = m * n * traits.out_dtype.itemsize / 128
@@ -102,30 +122,42 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
     if split > 1:
         exposed, last = 0.0, rates.split + m * n / 32 * (split - 1) / split * rates.split_line
     else:
-        last = tile_lines * rates.epilogue_line
-        cramped = ring_bytes + tile_lines * 128 > 2 * HALF_SHARED_BYTES
-        share = {"deferred": rates.deferred_share, "pingpong": rates.pingpong_share}.get(config.schedule)
-        exposed = last * (share or (rates.cramped_factor if cramped else 1) / 2) + rates.tile
+        last = (
+            tile_lines
+            * rates.epilogue_line
+            * (rates.wide_float32 if traits.out_dtype.itemsize > 2 and not swapped else 1)
+        )
+        if config.schedule == "deferred":
+            exposed = last * rates.deferred_share
+        elif config.schedule == "pingpong":
+            exposed = last * rates.pingpong_share
+        else:
+            cramped = ring_bytes + tile_lines * 128 > MAX_SHARED_BYTES
+            exposed = last * (rates.cramped_share if cramped else rates.plain_share) + rates.tile
     in_sm = waves * steps * step + (waves - 1) * exposed
-    if cluster > 2 and blocks > sms - 2 * cluster:
-        in_sm *= 1 + rates.wide_cluster
 
-    weight_lines = load.groups * load.n * depth_lines
-    memory = (weight_lines + load.groups * load.m * depth_lines) * rates.memory_line
-    memory += weight_lines * (token_tiles > 1) * rates.reread_line
-    memory += (
-        load.groups * load.m * load.n * traits.out_dtype.itemsize / 128 * (1 + traits.accumulate) * rates.written_line
+    token_lines, weight_lines = load.groups * load.m * depth_lines, load.groups * load.n * depth_lines
+    reread = token_lines * (1 - 1 / weight_tiles) + weight_lines * (1 - 1 / token_tiles)
+    written = load.groups * load.m * load.n * traits.out_dtype.itemsize / 128
+    if traits.accumulate:
+        written *= rates.prefetched_add if m * n <= 128 * 64 else rates.add
+    memory = (
+        (token_lines + weight_lines) * rates.memory_line + reread * rates.reread_line + written * rates.written_line
     )
+    memory *= (
+        1 + rates.idle_share * (1 - patches / waves / clusters) + rates.stall_share * exposed / (steps * step + exposed)
+    )
+    halved = ring_bytes < HALF_SHARED_BYTES
+    if halved and waves > 1:
+        memory *= rates.crowding
+
     energy = tensor * rates.tensor_energy + shared * rates.shared_energy + fetched * rates.l2_energy
-    power = patches * cluster * steps * energy / sms
+    power = patches * cluster * (steps * energy + exposed * rates.stall_energy) / sms
 
-    fixed = rates.launch + (ring_bytes > HALF_SHARED_BYTES) * rates.crowded_launch + (cluster > 1) * rates.pair
+    fixed = rates.launch + (not halved) * rates.late_launch + (cluster > 1) * rates.pair
     return float((in_sm**8 + memory**8 + power**8) ** (1 / 8) + last + fixed) / 1000
-
-
-_UNEVEN = (Grouping.offsets, Grouping.spans, Grouping.counts)
 
 
 def _mean_tiles(rows: int, tile: int) -> float:
     """The tiles of a group, where sizes spread around the typical one."""
-    return sum(ceil(rows * spread / tile) for spread in (0.74, 0.87, 1, 1.13, 1.26)) / 5
+    return sum([ceil(rows * spread / tile) for spread in (0.74, 0.87, 1, 1.13, 1.26)]) / 5

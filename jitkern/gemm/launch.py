@@ -24,9 +24,7 @@ LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 
 _PREFETCH_BYTES = 96 * 1024  # for each block: about what memory delivers in the gap between two kernels
 _LEAD_STEPS = 4
-
-EXPERIMENT: dict[str, int] = {}
-RUN: dict[str, int] = {}
+_BAND_ROWS = 2048  # makes a wave of large tiles square
 
 
 class Shape(NamedTuple):
@@ -49,6 +47,7 @@ class Common(NamedTuple):
     groups: Int32
     a_batches: Int32
     b_batches: Int32
+    band: Int32
     prefetch_steps: Int32
     lead_steps: Int32
 
@@ -80,7 +79,6 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "BLOCK_N": config.block_n,
             "BLOCK_K": STEP_BYTES // needs.a.dtype.itemsize,
             "WIDTH_STEP": needs.width_step,
-            "BAND": 2048 // (config.block_m * config.cluster_m),
             "CONSUMERS": config.consumers,
             "PINGPONG": config.schedule == "pingpong",
             "DEFERRED": config.schedule == "deferred",
@@ -105,7 +103,6 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "PRODUCER_REGISTERS": needs.registers[0],
             "CONSUMER_REGISTERS": needs.registers[1],
             "SPARE_REGISTERS": needs.spare_registers,
-            **EXPERIMENT,
         },
         parameters=Parameters(5 * capacity, 3 * capacity + 2, (Shape,) * capacity + (Common,)),
         threads=needs.threads,
@@ -133,21 +130,31 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
     a, b = (first.b, first.a) if config.swapped else (first.a, first.b)
     patches = check_limit("the number of tiles", sum([_most_patches(each, config) for each in problems]), INT32_MAX)
     blocks = min(patches, sms // config.cluster) * config.cluster
-    # Bytes bound a product whose weights are read once, and they can flow across the border between kernels. The
-    # next kernel is let in early only where all blocks end together, or it would crowd onto the SMs that end first.
-    weights, tokens = (config.block_m, config.block_n) if config.swapped else (config.block_n, config.block_m)
-    streams = first.m <= tokens * (config.cluster_n if config.swapped else config.cluster_m)
-    prefetch = max(8 if first.m <= 64 else 4, _PREFETCH_BYTES // STEP_BYTES // max(weights, tokens)) if streams else 0
-    lead = _LEAD_STEPS if patches * config.cluster <= sms else 0
+    one_wave = patches * config.cluster <= sms
     common = Common(
         first.bias_stride,
         len(problems) if listed else first.groups,
         a.batches,
         b.batches,
-        RUN.get("p", prefetch),
-        RUN.get("l", lead),
+        *_pacing(first, config, one_wave),
     )
     return Launch(kernel, blocks, slots, sum(maps, ()), (*shapes, common))
+
+
+def _pacing(problem: Problem, config: Config, one_wave: bool) -> tuple[int, int, int]:
+    """The order of tiles, and how the kernel overlaps its neighbours in the stream: Common's last three fields."""
+    band = _BAND_ROWS // (config.block_m * config.cluster_m)
+    weights, tokens = (config.block_m, config.block_n) if config.swapped else (config.block_n, config.block_m)
+    # The next kernel comes early only where all blocks end together, or it would crowd onto the SMs that end first.
+    lead = _LEAD_STEPS if one_wave else 0
+    if problem.m <= tokens * (config.cluster_n if config.swapped else config.cluster_m):
+        # Weights that are read once set the time, so they keep flowing across the gap between two kernels.
+        return band, max(8 if problem.m <= 64 else 4, _PREFETCH_BYTES // STEP_BYTES // max(weights, tokens)), lead
+    if one_wave and config.cluster == 1 and problem.k * problem.traits.a.dtype.itemsize >= 32 * STEP_BYTES:
+        # L2 sets the time, and it merges equal requests from one group of SMs. On an empty GPU, blocks go to those
+        # groups in turn, so each gets blocks that share the larger operand. Blocks that start early land anywhere.
+        return 1 if config.block_n > config.block_m else band, 0, -1
+    return band, 0, lead
 
 
 def _most_patches(problem: Problem, config: Config) -> int:

@@ -62,18 +62,20 @@ INLINE void load_operand(bool weights, const Params& p, Shared shared) {
     }
 }
 
-INLINE void load_scales(const Params& p, Shared shared) {
+// Again a warp for each operand, since their pointers together would not fit a producer's registers.
+template <bool OF_A> INLINE void load_scales(const Params& p, Shared shared) {
     Slot<STAGES> slot;
     Scheduler scheduler;
     for (Work tile; scheduler.next(p, tile);) {
-        const Shape& shape = p.shape[tile.problem];
-        ScalesA::Source a(p.a_scales[tile.problem], shape.a_scales, tile.rows, tile.depth.begin, tile.a_batch);
-        ScalesB::Source b(p.b_scales[tile.problem], shape.b_scales, tile.columns, tile.depth.begin, tile.b_batch);
+        const int i = tile.problem, k = tile.depth.begin;
+        auto source = [&] {
+            if constexpr (OF_A) return ScalesA::Source(p.a_scales[i], p.shape[i].a_scales, tile.rows, k, tile.a_batch);
+            else return ScalesB::Source(p.b_scales[i], p.shape[i].b_scales, tile.columns, k, tile.b_batch);
+        }();
 #pragma unroll 1
-        for (int step = tile.steps(); step > 0; --step, slot.next()) {
+        for (int left = tile.steps(); left > 0; --left, slot.next()) {
             shared.ring().wait_empty(slot);
-            a.load_step(shared.a_scales(slot.stage));
-            b.load_step(shared.b_scales(slot.stage));
+            source.load_step({OF_A ? shared.a_scales(slot.stage).address : shared.b_scales(slot.stage).address});
             barrier_arrive_after_copies(shared.ring().full(slot.stage));
         }
     }
@@ -140,7 +142,7 @@ KERNEL(Params, p) {
         if (elect_one()) prefetch(warp == LOADER, p, shared);
     } else if (warp == 0 && elect_one()) {
         if constexpr (STAGED) prefetch_map(p.d[0]);
-        shared.ring().init(SCALED ? 2 + 32 : 2, 4 * TEAM);
+        shared.ring().init(SCALED ? 2 + 64 : 2, 4 * TEAM);
         if constexpr (SPLIT > 1) barrier_init(shared.sums_barrier(), 4 * CONSUMERS);
         fence_barrier_init();
     }
@@ -151,8 +153,7 @@ KERNEL(Params, p) {
     if (warp >= LOADER) {
         if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
         if (warp <= LOADER + 1) load_operand(warp == LOADER, p, shared);
-        else if constexpr (SCALED)
-            if (warp == LOADER + 2) load_scales(p, shared);
+        else if constexpr (SCALED) warp == LOADER + 2 ? load_scales<true>(p, shared) : load_scales<false>(p, shared);
     } else {
         if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
         consume(p, shared, {int(u32(warp) / 4), int(u32(warp) % 4), lane_index()});

@@ -108,7 +108,7 @@ INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, S
                     sums[slab][i + j] = multiply_add(scale, product[i + j], sums[slab][i + j]);
                 }
             }
-            if (overlaps) pin_sums<WIDTH>(sums[slab]);  // or the promotion sinks below the next use of its product
+            if constexpr (STEPS > 1) pin_sums<WIDTH>(sums[slab]);  // or the promotion sinks below the next use of its product
         }
         if constexpr (!FETCH_EARLY) {
             sync_warp();

@@ -53,7 +53,7 @@ template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct 
 };
 
 // One scale for each SEGMENT rows or columns of a tile, out of a tensor that has one for each GRANULE.
-// Four-byte copies, unlike TMA, take any strides and any first row.
+// Small asynchronous copies, unlike TMA, take any strides and any first row.
 template <int EXTENT, int SEGMENT, int GRANULE> struct Scales {
     static constexpr int COUNT = SCALED ? EXTENT / SEGMENT : 0, BYTES = (COUNT + 3) / 4 * 16;
 
@@ -66,24 +66,30 @@ template <int EXTENT, int SEGMENT, int GRANULE> struct Scales {
         static constexpr int COPIES = ceil_div(greater(COUNT, 1), 32);
         const float* next[COPIES];
         i64 step;
+        bool by_fours;  // which takes less of shared memory's bandwidth from the wgmmas
 
         INLINE Source(const float* scales, Shape::Strides strides, Range across, int k, int batch) : step(strides.along_k) {
             scales += batch * strides.batch + u32(k) / BLOCK_K * step;
+            by_fours = GRANULE == 1 && strides.across == 1 && step % 4 == 0 && across.size() >= EXTENT &&
+                       reinterpret_cast<u64>(scales + across.begin) % sizeof(Float4) == 0;
 #pragma unroll
             for (int i = 0; i < COPIES; ++i) {
-                const u32 index = lesser(across.begin + (32 * i + lane_index()) * SEGMENT, across.end - 1);
-                next[i] = scales + index / GRANULE * strides.across;
+                const u32 offset = (32 * i + lane_index()) * (by_fours ? 4 : SEGMENT);
+                next[i] = scales + u32(lesser<int>(across.begin + offset, across.end - 1)) / GRANULE * strides.across;
             }
         }
 
-        INLINE void load_step(Scales to) {
-            const u32 own = to.address + 4 * lane_index();
+        template <typename T> INLINE void load_step_as(Scales to) {
+            constexpr int ITEMS = COUNT * sizeof(float) / sizeof(T);
 #pragma unroll
-            for (int i = 0; i < COPIES; ++i) {
-                if (32 * (i + 1) <= COUNT || 32 * i + lane_index() < COUNT) copy_async(own + 128 * i, next[i]);
+            for (int i = 0; i < ceil_div(ITEMS, 32); ++i) {
+                const int item = 32 * i + lane_index();
+                if (32 * (i + 1) <= ITEMS || item < ITEMS) copy_async(to.address + item * sizeof(T), reinterpret_cast<const T*>(next[i]));
                 next[i] += step;
             }
         }
+
+        INLINE void load_step(Scales to) { by_fours ? load_step_as<Float4>(to) : load_step_as<float>(to); }
     };
 };
 

@@ -13,8 +13,9 @@ struct Common {
     i64 bias_stride;
     int groups;                // batch entries, groups, spans or listed problems
     int a_batches, b_batches;  // 1 where all groups share the operand
+    int band;                  // rows of patches that are taken column by column
     int prefetch_steps;        // of weights, sent to L2 while the previous kernel finishes
-    int lead_steps;            // the next kernel may start when a tile has this many left to load
+    int lead_steps;            // the next kernel may start when a tile has this many left to load; if -1, at the end
 };
 
 // PROBLEMS is 1 unless the call is a list.

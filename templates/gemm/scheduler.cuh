@@ -63,12 +63,12 @@ INLINE int patches(const Work& work) { return patches_down(work) * patches_acros
 static_assert(WIDTH_STEP == BLOCK_N || CLUSTER_N == 1);
 
 // This block's tile of a group's `index`-th patch.
-INLINE Work tile_of(Work work, u32 index) {
+INLINE Work tile_of(Work work, u32 index, u32 band_rows) {
     // Patches go down bands of rows, and bands turn back at the edge, so a wave is square and shares operands in L2.
     const u32 down = patches_down(work), across = patches_across(work), rank = cluster_rank();
-    const u32 band = index / across / BAND, within = index - band * BAND * across;
-    const u32 height = lesser<u32>(BAND, down - band * BAND);
-    const u32 row = band * BAND + within % height, column = band % 2 ? across - 1 - within / height : within / height;
+    const u32 band = index / across / band_rows, within = index - band * band_rows * across;
+    const u32 height = lesser<u32>(band_rows, down - band * band_rows);
+    const u32 row = band * band_rows + within % height, column = band % 2 ? across - 1 - within / height : within / height;
     work.weights_read_once = (SWAPPED ? across : down) == 1;
     work.rows.begin += (row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M;
     if constexpr (WIDTH_STEP < BLOCK_N) {
@@ -110,7 +110,7 @@ struct Scheduler {
             const int lane = lowest_set_bit(ahead);
             group = shuffle(window + lane, 0), first = shuffle(shuffle(lane_begin, lane), 0);
         }
-        tile = tile_of(group_work(p, group), patch - first);
+        tile = tile_of(group_work(p, group), patch - first, p.common.band);
         patch += u32(block_count()) / CLUSTER;
         return true;
     }

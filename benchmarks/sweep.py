@@ -23,6 +23,7 @@ from jitkern.gemm.problem import Load, Problem, Traits
 from jitkern.runtime.device import H100_SMS
 from jitkern.runtime.plan import compile_missing
 from jitkern.runtime.selection import force
+from jitkern.runtime.timing import Graph
 
 
 def ranked_on(suite: str, spec: dict[str, Any]) -> tuple[str, Traits, Load]:
@@ -57,7 +58,7 @@ def time_configs(
     return zip(configs, map(median, zip(*rounds, strict=True)), strict=True)
 
 
-def _after_a_pause(graph: timing.Graph) -> float:
+def _after_a_pause(graph: Graph) -> float:
     time.sleep(0.001)
     return timing.replay_in_turns({"": graph}, replays=1)[""]
 

@@ -59,6 +59,10 @@ class PagedVariant(NamedTuple):
         return (self.dim, self.v_dim) == LATENT_DIMS
 
     @property
+    def narrow(self) -> bool:
+        return self.cache_dtype in FP8_DTYPES
+
+    @property
     def staged_dtype(self) -> torch.dtype:
         """Of keys in shared memory. The latent kernel widens FP8 there, and the other in registers."""
         return self.dtype if self.latent else self.cache_dtype

@@ -70,7 +70,7 @@ def _read(source: str, deployment: Deployment, warn: Warn) -> list[Shape]:
             path /= "config.json"
             if not path.exists():
                 raise JitkernError(f"the folder {source} has no config.json")
-        elif path.suffix.lower() != ".json":
+        elif _is_record(path):
             return _read_record(path)
     elif not _MODEL_ID.fullmatch(source) or path.suffix in (".json", ".txt"):
         raise JitkernError(f"there is no file or folder {source!r}")
@@ -86,6 +86,13 @@ def _read(source: str, deployment: Deployment, warn: Warn) -> list[Shape]:
         return [_checked(shape) for shape in dict.fromkeys(layers.shapes_of(model, deployment.tp, deployment.ep, warn))]
     except JitkernError as error:
         raise JitkernError(f"{source}: {error}") from None
+
+
+def _is_record(path: Path) -> bool:
+    if path.suffix.lower() != ".json":
+        return True
+    with path.open("rb") as file:  # JITKERN_RECORD may have named it so
+        return file.read(7) == b"version"
 
 
 def _read_record(path: Path) -> list[Shape]:

@@ -109,6 +109,12 @@ def test_a_record_reads_as_the_manual_shows(recording):
     ]
 
 
+def test_a_record_may_be_named_like_a_config(recording, cli):
+    PROGRAMS["linear"](1)()
+    (row,) = cli("warmup", recording.rename(recording.with_suffix(".json")), "--dry-run", "--json").json
+    assert row["shape"] == "gemm n=1024 k=512"
+
+
 def test_what_was_seen_is_warmed_even_past_the_maximum(recording, cli, quick_compiler, monkeypatch):
     call = PROGRAMS["linear"](5000)
     monkeypatch.setenv("JITKERN_SMS", "20")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import product
 from typing import Any, Literal, Self
@@ -16,13 +16,18 @@ from jitkern.attention.paged import paged_attention
 from jitkern.attention.paged_problem import LATENT_DIMS, PagedProblem
 from jitkern.attention.problem import Problem
 from jitkern.attention.softmax import Score
+from jitkern.runtime.device import resolve
 from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.record import DESCRIBERS
+from jitkern.runtime.selection import force
+from jitkern.runtime.settings import overridden, settings
 from jitkern.shapes.shape import MOST, Shape, ladder, power_of_two_above
-from jitkern.shapes.tensors import DTYPE_NAMES, FloatType, Tensors
+from jitkern.shapes.tensors import DTYPE_NAMES, META, FloatType, Tensors
 
-_KEY_COUNTS = (16, 256, 2048, 2**17)
+_KEY_COUNTS = (16, 2048, 2**17)
 _MOST_SEQUENCES = 4096
+_MANY_TOKENS = 2**18  # enough tiles for any launch that only large calls make
 _LARGEST_PAGE = 256  # of a record, so that caches without a table, which are one page a sequence, share a line
 
 
@@ -55,11 +60,22 @@ class Heads(Shape):
         return replace(self, batch=1, length=tokens, keys=None)
 
     def variations(self, most_tokens: int) -> Iterator[Self]:
-        """The choice falls among a few configs, each of which wins over a wide range of sizes."""
         for packed, batch in product((False, True), ladder(min(most_tokens, _MOST_SEQUENCES))):
             for length in ladder(most_tokens // batch):
                 for keys in dict.fromkeys((length, *_KEY_COUNTS)):
                     yield replace(self, packed=packed, batch=batch, length=length, keys=keys)
+
+    def _forward_kernels(self, may_pair: bool) -> Iterator[Kernel]:
+        """Of each config on the forward's shortlist, since one may win at only a few sizes, which a ladder misses."""
+        large = replace(self, packed=True, batch=1, length=_MANY_TOKENS, keys=None)
+        plain = Attention(**{field.name: getattr(large, field.name) for field in fields(Attention)})
+        problem: Any = plain.plan().problem
+        sms, selection, _ = resolve("attention", META.device)[1]
+        for paired in () if selection.reference else {False, may_pair and self.dim % 16 == 8}:
+            for config, *_ in forward_config._shortlist(problem.variant, problem.group, paired, sms > 1, selection):
+                with overridden(JITKERN_KERNEL=f"{settings().kernel},{force('attention', config)}"):
+                    kernels = large.plan().kernels
+                yield from kernels
 
     def _options(self, tensors: Tensors) -> dict[str, Any]:
         return {
@@ -85,6 +101,9 @@ class Attention(Heads):
     def configs(self, sms: int) -> Sequence[Any]:
         problem: Any = self.plan().problem
         return forward_config.legal_configs(problem.variant, problem.group)
+
+    def kernels(self, most_tokens: int) -> Iterator[Kernel]:
+        return self._forward_kernels(may_pair=not self.causal)
 
     def call(self, tensors: Tensors) -> partial[Any]:
         length, kv_heads = self.length or 1, self.kv_heads or self.heads
@@ -113,6 +132,11 @@ class PagedAttention(Heads):
     def configs(self, sms: int) -> Sequence[Any]:
         problem: Any = self.plan().problem
         return decode_config.legal_configs(problem.variant)
+
+    def kernels(self, most_tokens: int) -> Iterator[Kernel]:
+        yield from super().kernels(most_tokens)
+        if (self.dim, self.v_dim) != LATENT_DIMS:
+            yield from self._forward_kernels(may_pair=False)
 
     def call(self, tensors: Tensors) -> partial[Any]:
         length, kv_heads, dims = self.length or 1, self.kv_heads or self.heads, (self.dim, self.v_dim or self.dim)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from jitkern.errors import JitkernError
+from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.plan import Plan, plan
 from jitkern.runtime.selection import spell
 from jitkern.shapes.tensors import META, Tensors
@@ -49,8 +50,13 @@ class Shape:
         raise NotImplementedError
 
     def variations(self, most_tokens: int) -> Iterator[Self]:
-        """Shapes whose plans hold every kernel that this one can need."""
+        """This shape at the sizes that lead to each of its kernels."""
         raise NotImplementedError
+
+    def kernels(self, most_tokens: int) -> Iterator[Kernel]:
+        """All that it can need, with repeats."""
+        for shape in self.variations(most_tokens):
+            yield from shape.plan().kernels
 
     def gradients(self) -> Iterator["Shape"]:
         """What the backward pass calls."""

@@ -55,7 +55,7 @@ def token_limits(shapes: Iterable[Shape], most_tokens: int) -> dict[Shape, int]:
 
 def kernels_of(shape: Shape, most_tokens: int, sms: int) -> list[Kernel]:
     with planning_for(shape, sms):
-        kernels = {kernel: None for each in shape.variations(most_tokens) for kernel in each.plan().kernels}
+        kernels = dict.fromkeys(shape.kernels(most_tokens))
     if isinstance(shape, GroupedGemm) and shape.form == "spans":  # DeepGEMM's interface finds the spans first
         kernels |= {spans_kernel(*options): None for options in product((False, True), repeat=2)}
     return list(kernels)

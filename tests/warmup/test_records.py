@@ -91,6 +91,12 @@ def test_attention_is_warm_at_any_batch_and_lengths(fields, causal, cli, quick_c
         assert not missing(partial(attention, q, k, k, causal=bool(causal))), (batch, length, keys)
 
 
+def test_a_config_that_wins_at_few_sizes_is_warmed(cli, quick_compiler):
+    cli("warmup", "attention heads=192 kv_heads=16 dim=128 causal=1 window=127")
+    k = meta(6, 123, 16, 128)
+    assert not missing(partial(attention, meta(6, 45, 192, 128), k, k, causal=True, window=(127, 0)))
+
+
 def test_a_record_reads_as_the_manual_shows(recording):
     x, w = torch.ones(5, 256, dtype=torch.bfloat16), torch.ones(384, 256, dtype=torch.bfloat16)
     for tokens in (5, 3, 0):

@@ -12,8 +12,11 @@ from scipy.optimize import least_squares  # type: ignore[import-untyped, import-
 from benchmarks.sweep import ranked_on
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import RATES, Rates, microseconds
-from jitkern.gemm.problem import Load, Traits
+from jitkern.gemm.problem import Grouping, Load, Traits
 from jitkern.runtime.device import H100_SMS
+
+# A tile's schedule goes with its size, so sweeps cannot tell the two apart. These are set by hand.
+_HELD = ("tensor_clock", "deferred_share", "pingpong_share", "plain_share", "cramped_share")
 
 
 class Swept(NamedTuple):
@@ -43,18 +46,22 @@ def read(path: str) -> list[Swept]:
 def fit(cases: Sequence[Swept]) -> Rates:
     start = np.log(RATES)
 
+    def rates_at(logs: Any) -> Rates:
+        return Rates(*np.exp(logs).tolist())._replace(**{name: getattr(RATES, name) for name in _HELD})
+
     def residuals(logs: Any) -> Any:
-        rates, parts = Rates(*np.exp(logs).tolist()), [0.15 * (logs - start)]
+        rates, parts = rates_at(logs), [0.15 * (logs - start)]
         for case in cases:
             predicted = case.predicted(rates)
             # Only the ranking matters, and most of all near the top. A case's level moves with the card's clocks.
             weights = np.maximum(case.times.min() / case.times, predicted.min() / predicted) ** 6
             errors = np.log(predicted / case.times)
             level = np.average(errors, weights=weights)
-            parts += [(errors - level) * weights, [0.5 * level]]
+            emphasis = 1 if case.traits.grouping == Grouping.batch else 2  # the grouped cases are few
+            parts += [(errors - level) * weights * emphasis, [0.5 * level]]
         return np.concatenate(parts)
 
-    return Rates(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.03, max_nfev=25).x).tolist())
+    return rates_at(least_squares(residuals, start, loss="soft_l1", f_scale=0.03, max_nfev=25).x)
 
 
 if __name__ == "__main__":

@@ -123,12 +123,12 @@ _TILES = {
     "skinny": [(64, 1, 16, 32, 64, 128), (128, 2, 64, 96, 128, 192, 256), (192, 3, 128)],
     "wide": [
         (64, 1, 64, 96, 128, 144),
-        (128, 2, 64, 96, 128, 144, 160, 192, 224, 256),
-        (192, 3, 128, 176, 192),
+        (128, 2, 32, 64, 96, 128, 144, 160, 192, 224, 256),
+        (192, 3, 128, 176),
         (256, 2, 112, 128),
     ],
 }
-_FP8_ONLY = {(192, 128), (256, 112), (256, 128)}  # they stand in for 128 x 256, whose FP8 sums do not fit
+_FP8_ONLY = {(64, 16), (128, 32), (192, 128), (256, 112), (256, 128)}
 _SPLITS = (2, 3, 4, 5, 8)
 _MOST_STAGES = 16
 
@@ -207,7 +207,7 @@ def _stage_counts(traits: Traits, config: Config) -> list[int]:
 
 def _tile_registers(config: Config, halved: bool = False) -> int:
     """How many registers of a consumer thread can hold tiles, the rest being for addresses and the scheduler."""
-    return 96 if halved else {1: 216, 2: 200, 3: 128}[config.consumers]
+    return 96 if halved else 200 if config.consumers < 3 else 128
 
 
 def _live_registers(traits: Traits, config: Config) -> int:

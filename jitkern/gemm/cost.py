@@ -1,13 +1,13 @@
 """Choosing a config: enumerate, filter, and rank by a model of the time."""
 
 from functools import lru_cache
-from math import ceil
+from math import ceil, gcd
 from typing import NamedTuple
 
 from jitkern.gemm.config import HALF_SHARED_BYTES, STEP_BYTES, Config, legal_configs
 from jitkern.gemm.problem import Grouping, Load, Traits
 from jitkern.runtime.device import H100_SMS, Target
-from jitkern.runtime.integers import ceil_div, round_up
+from jitkern.runtime.integers import ceil, gcd_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES
 from jitkern.runtime.settings import logger
 
@@ -15,50 +15,53 @@ from jitkern.runtime.settings import logger
 class Rates(NamedTuple):
     """Nanoseconds on an H100, fitted by `python -m benchmarks.fit_costs`. A line is 128 bytes, one row of a stage."""
 
-    tensor_clock: float = 0.569
-    shared_clock: float = 0.495
-    least_step: float = 140
-    latency: float = 1140  # of a load, shared by the stages in flight
-    sm_line: float = 0.363  # into one SM
-    l2_line: float = 0.00975
-    multicast_line: float = 0.846  # of a plain line's cost in L2
-    merged_share: float = 0.85  # of L2's lines, where a single wave's blocks start in order
+    tensor_clock: float = 0.54
+    shared_clock: float = 0.498
+    least_step: float = 160
+    latency: float = 1220  # of a load, shared by the stages in flight
+    sm_line: float = 0.358  # into one SM
+    l2_line: float = 0.0124
+    multicast_line: float = 0.863  # of a plain line's cost in L2
+    merged_share: float = 0.386  # of L2's lines, where a single wave's blocks start in order
 
-    scaled_factor: float = 1.13  # an FP8 step over a 16-bit one
-    overlapped_factor: float = 1.03
-    column_scales: float = 0.87  # shared-memory clocks for each column that has a scale of its own
-    chain: float = 28.3  # from a warpgroup's FP8 wgmmas to its next, besides the promotion
-    promotion: float = 0.347  # for each column
-    overlapped_share: float = 0.2  # of the promotion that stays exposed
+    scaled_factor: float = 1.17  # an FP8 step over a 16-bit one
+    overlapped_factor: float = 1.06
+    column_scales: float = 0.968  # shared-memory clocks for each column that has a scale of its own
+    segment: float = 1.5  # for each scale that a tile's columns need
+    chain: float = 114  # from a warpgroup's FP8 wgmmas to its next, besides the promotion
+    promotion: float = 0.62  # for each column
+    overlapped_share: float = 0.0974  # of the promotion that stays exposed
 
-    epilogue_line: float = 6.8
-    wide_float32: float = 1.5  # bank conflicts
-    deferred_share: float = 0.5  # of the epilogue that stays exposed
-    pingpong_share: float = 0.4
-    plain_share: float = 0.536
-    cramped_share: float = 0.689  # where it takes several rounds
-    tile: float = 737
-    uneven_waves: float = 0.5
-    split: float = 451
-    split_line: float = 10.2
+    epilogue_line: float = 3.17
+    wide_float32: float = 2.81  # bank conflicts
+    adding_epilogue: float = 1.8
+    deferred_share: float = 0.25  # of the epilogue that stays exposed
+    pingpong_share: float = 0.15
+    plain_share: float = 0.45
+    cramped_share: float = 0.6  # where it takes several rounds
+    tile: float = 38.3
+    uneven_waves: float = 0.586
+    sliver: float = 0.254  # a group's last rows wait on whole tiles of weights
+    split: float = 237
+    split_line: float = 10.1
 
-    memory_line: float = 0.0378
-    reread_line: float = 0.02  # more for a line that several clusters read
-    written_line: float = 0.035
-    add: float = 3  # an accumulated line over a written one
-    prefetched_add: float = 2.7
-    idle_share: float = 0.2  # of memory's time, lost in proportion to idle SMs
-    stall_share: float = 0.0335  # and to exposed epilogues
+    memory_line: float = 0.0407
+    reread_line: float = 0.0157  # more for a line that several clusters read
+    written_line: float = 0.0303
+    add: float = 4.02  # an accumulated line over a written one
+    prefetched_add: float = 4.07
+    idle_share: float = 0.249  # of memory's time, lost in proportion to idle SMs
+    stall_share: float = 0.0378  # and to exposed epilogues
     crowding: float = 1.09  # the next kernel's blocks pair up on the SMs that finish first
 
-    tensor_energy: float = 0.387  # with the next three, the time that the power limit allows
-    shared_energy: float = 0.0522
-    l2_energy: float = 0.105
-    stall_energy: float = 0.372
+    tensor_energy: float = 0.573  # with the next three, the time that the power limit allows
+    shared_energy: float = 0.0389
+    l2_energy: float = 0.0876
+    stall_energy: float = 0.521
 
-    launch: float = 1150
-    late_launch: float = 565  # more where the next kernel's block cannot move in early
-    pair: float = 336
+    launch: float = 1110
+    late_launch: float = 672  # more where the next kernel's block cannot move in early
+    pair: float = 212
 
 
 RATES = Rates()
@@ -106,16 +109,22 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
     tensor, shared = slabs * 2 * n, slabs * (64 + n) + rows + columns
     fetched = rows * (rates.multicast_line if cluster_n > 1 else 1)
     fetched += columns * (rates.multicast_line if cluster_m > 1 else 1)
-    in_l2 = fetched * min(patches, clusters) * cluster * (rates.merged_share if cluster == waves == 1 else 1)
+    merged = cluster == waves == 1 and min(token_tiles, weight_tiles) <= 8
+    in_l2 = fetched * min(patches, clusters) * cluster * (rates.merged_share if merged else 1)
     feed = max((rows + columns) * rates.sm_line, in_l2 * rates.l2_line)
     compute, chain = max(tensor * rates.tensor_clock, shared * rates.shared_clock), rates.least_step
     if traits.a.granule:
         if (traits.a if swapped else traits.b).granule == 1:
             compute = max(compute, (shared + slabs * n * rates.column_scales) * rates.shared_clock)
+        else:
+            compute += slabs * n / gcd(n, 128) * rates.segment
         compute *= rates.overlapped_factor if config.schedule == "overlapped" else rates.scaled_factor
         promotion = n * rates.promotion * (rates.overlapped_share if config.schedule == "overlapped" else 1)
         chain = max(chain, m / 64 / config.consumers * (2 * n * rates.tensor_clock + rates.chain + promotion))
     step = (compute**6 + chain**6 + feed**6 + (rates.latency / (config.stages - 1)) ** 6) ** (1 / 6)
+
+    if uneven and not swapped:
+        step *= 1 + rates.sliver * (1 - real) * m / 128
 
     tile_lines = m * n * traits.out_dtype.itemsize / 128
     ring_bytes = config.stages * (m + config.block_n) * STEP_BYTES
@@ -127,7 +136,8 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
             * rates.epilogue_line
             * (rates.wide_float32 if traits.out_dtype.itemsize > 2 and not swapped else 1)
         )
-        if config.schedule == "deferred":
+        last *= rates.adding_epilogue if traits.accumulate else 1
+        if config.schedule == "deferred" and not traits.a.granule:  # in FP8 no wgmma stays in flight to hide it
             exposed = last * rates.deferred_share
         elif config.schedule == "pingpong":
             exposed = last * rates.pingpong_share

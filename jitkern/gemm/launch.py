@@ -8,7 +8,7 @@ import torch
 
 from jitkern.gemm.config import STEP_BYTES, Config, Resources, resources
 from jitkern.gemm.problem import Form, Grouping, Order, Problem, Strides, Traits
-from jitkern.runtime.integers import INT32_MAX, check_limit
+from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.launch import Launch
 from jitkern.runtime.parameters import Int32, Int64, Parameters
@@ -25,6 +25,9 @@ LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 _PREFETCH_BYTES = 96 * 1024  # for each block: about what memory delivers in the gap between two kernels
 _LEAD_STEPS = 4
 _BAND_ROWS = 2048  # makes a wave of large tiles square
+
+EXPERIMENT: dict[str, int] = {"ADD": 0}
+RUN: dict[str, int] = {}
 
 
 class Shape(NamedTuple):
@@ -102,6 +105,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "EPILOGUE_BYTES": needs.epilogue_bytes,
             "PRODUCER_REGISTERS": needs.registers[0],
             "CONSUMER_REGISTERS": needs.registers[1],
+            **EXPERIMENT,
             "SPARE_REGISTERS": needs.spare_registers,
         },
         parameters=Parameters(5 * capacity, 3 * capacity + 2, (Shape,) * capacity + (Common,)),
@@ -152,8 +156,9 @@ def _pacing(problem: Problem, config: Config, one_wave: bool) -> tuple[int, int,
         return band, max(8 if problem.m <= 64 else 4, _PREFETCH_BYTES // STEP_BYTES // max(weights, tokens)), lead
     if one_wave and config.cluster == 1 and problem.k * problem.traits.a.dtype.itemsize >= 32 * STEP_BYTES:
         # L2 sets the time, and it merges equal requests from one group of SMs. On an empty GPU, blocks go to those
-        # groups in turn, so each gets blocks that share the larger operand. Blocks that start early land anywhere.
-        return 1 if config.block_n > config.block_m else band, 0, -1
+        # groups in turn, so along the shorter side each gets blocks that share a tile. Early blocks land anywhere.
+        few_columns = (ceil_div(problem.m, tokens) < ceil_div(problem.n, weights)) == config.swapped
+        return 1 if few_columns else band, 0, -1
     return band, 0, lead
 
 

@@ -21,7 +21,7 @@ INLINE void start_sums(Sums& sums, const Params& p, const Work& tile, Seat seat)
 // A thread's view of the output tile in global memory, four sums at a time.
 struct Output {
     // TMA adds float32 by itself. It would round a 16-bit sum twice, so there the old value is read.
-    static constexpr bool READS_OLD = ACCUMULATE && !(STAGED && same_type<Out, f32>);
+    static constexpr bool READS_OLD = ACCUMULATE && !(STAGED && same_type<Out, f32> && ADD != 3);
     static constexpr bool FINISHES = READS_OLD || ACTIVATION != Activation::none;
 
     Out* first;
@@ -149,7 +149,7 @@ template <typename T> struct Outbox {
 #pragma unroll 1
             for (int i = 0; i < lesser(STAGED_PIECES, PIECES - first); ++i)
                 for_each_box(tile, seat.slab_row(0), first + i, [&](int panel, Coordinates at) {
-                    if constexpr (ACCUMULATE && !NARROW) tma_add(buffer(i).box(panel), p.d[tile.problem], at);
+                    if constexpr (ACCUMULATE && !NARROW && ADD != 3) tma_add(buffer(i).box(panel), p.d[tile.problem], at);
                     else tma_store(buffer(i).box(panel), p.d[tile.problem], at);
                 });
             tma_commit();

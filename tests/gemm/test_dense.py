@@ -22,9 +22,9 @@ def test_layouts_need_no_copy(device, monkeypatch, selection, layout, dtype):
     assert_product(out, a, b)
 
 
-@pytest.mark.parametrize("block_n", [16, 32, 96, 256])
-def test_transposed_operands_at_each_swizzle(device, monkeypatch, block_n):
-    monkeypatch.setenv("JITKERN_KERNEL", f"gemm=skinny,gemm.block_n={block_n},gemm.split=1")
+@pytest.mark.parametrize(("family", "block_n"), [("wide", 144), ("skinny", 32), ("skinny", 96), ("skinny", 256)])
+def test_transposed_operands_at_each_swizzle(device, monkeypatch, family, block_n):
+    monkeypatch.setenv("JITKERN_KERNEL", f"gemm={family},gemm.block_n={block_n},gemm.split=1")
     a, b = operands(300, 264, 100, device=device, layout="tn")
     assert_product(jitkern.gemm(a, b), a, b)
 

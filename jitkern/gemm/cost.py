@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jitkern.gemm.config import HALF_SHARED_BYTES, STEP_BYTES, Config, legal_configs
 from jitkern.gemm.problem import Grouping, Load, Traits
 from jitkern.runtime.device import H100_SMS, Target
-from jitkern.runtime.integers import ceil, gcd_div, round_up
+from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES
 from jitkern.runtime.settings import logger
 
@@ -16,52 +16,51 @@ class Rates(NamedTuple):
     """Nanoseconds on an H100, fitted by `python -m benchmarks.fit_costs`. A line is 128 bytes, one row of a stage."""
 
     tensor_clock: float = 0.54
-    shared_clock: float = 0.498
-    least_step: float = 160
-    latency: float = 1220  # of a load, shared by the stages in flight
-    sm_line: float = 0.358  # into one SM
-    l2_line: float = 0.0124
-    multicast_line: float = 0.863  # of a plain line's cost in L2
-    merged_share: float = 0.386  # of L2's lines, where a single wave's blocks start in order
+    shared_clock: float = 0.484
+    least_step: float = 159
+    latency: float = 1190  # of a load, shared by the stages in flight
+    sm_line: float = 0.357  # into one SM
+    l2_line: float = 0.0109
+    multicast_line: float = 0.887  # of a plain line's cost in L2
+    merged_share: float = 0.372  # of L2's lines, where a single wave's blocks start in order
 
-    scaled_factor: float = 1.17  # an FP8 step over a 16-bit one
-    overlapped_factor: float = 1.06
-    column_scales: float = 0.968  # shared-memory clocks for each column that has a scale of its own
-    segment: float = 1.5  # for each scale that a tile's columns need
-    chain: float = 114  # from a warpgroup's FP8 wgmmas to its next, besides the promotion
-    promotion: float = 0.62  # for each column
-    overlapped_share: float = 0.0974  # of the promotion that stays exposed
+    scaled_factor: float = 1.03  # an FP8 step over a 16-bit one
+    overlapped_factor: float = 0.964
+    column_scales: float = 1.36  # shared-memory clocks for each column that has a scale of its own
+    segment: float = 6.31  # for each scale that a tile's columns need
+    chain: float = 109  # from a warpgroup's FP8 wgmmas to its next, besides the promotion
+    promotion: float = 0.369  # for each column
+    overlapped_share: float = 0.0939  # of the promotion that stays exposed
 
-    epilogue_line: float = 3.17
-    wide_float32: float = 2.81  # bank conflicts
-    adding_epilogue: float = 1.8
+    epilogue_line: float = 5.3
+    wide_float32: float = 2.14  # bank conflicts
     deferred_share: float = 0.25  # of the epilogue that stays exposed
     pingpong_share: float = 0.15
     plain_share: float = 0.45
     cramped_share: float = 0.6  # where it takes several rounds
-    tile: float = 38.3
-    uneven_waves: float = 0.586
-    sliver: float = 0.254  # a group's last rows wait on whole tiles of weights
-    split: float = 237
-    split_line: float = 10.1
+    tile: float = 677
+    uneven_waves: float = 0.55
+    sliver: float = 0.306  # a group's last rows wait on whole tiles of weights
+    split: float = 238
+    split_line: float = 10
 
-    memory_line: float = 0.0407
-    reread_line: float = 0.0157  # more for a line that several clusters read
-    written_line: float = 0.0303
+    memory_line: float = 0.0408
+    reread_line: float = 0.0202  # more for a line that several clusters read
+    written_line: float = 0.0296
     add: float = 4.02  # an accumulated line over a written one
-    prefetched_add: float = 4.07
-    idle_share: float = 0.249  # of memory's time, lost in proportion to idle SMs
-    stall_share: float = 0.0378  # and to exposed epilogues
+    prefetched_add: float = 4.03
+    idle_share: float = 0.246  # of memory's time, lost in proportion to idle SMs
+    stall_share: float = 0.0354  # and to exposed epilogues
     crowding: float = 1.09  # the next kernel's blocks pair up on the SMs that finish first
 
-    tensor_energy: float = 0.573  # with the next three, the time that the power limit allows
-    shared_energy: float = 0.0389
-    l2_energy: float = 0.0876
-    stall_energy: float = 0.521
+    tensor_energy: float = 0.504  # with the next three, the time that the power limit allows
+    shared_energy: float = 0.037
+    l2_energy: float = 0.0869
+    stall_energy: float = 0.532
 
-    launch: float = 1110
-    late_launch: float = 672  # more where the next kernel's block cannot move in early
-    pair: float = 212
+    launch: float = 1050
+    late_launch: float = 648  # more where the next kernel's block cannot move in early
+    pair: float = 217
 
 
 RATES = Rates()
@@ -136,7 +135,6 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
             * rates.epilogue_line
             * (rates.wide_float32 if traits.out_dtype.itemsize > 2 and not swapped else 1)
         )
-        last *= rates.adding_epilogue if traits.accumulate else 1
         if config.schedule == "deferred" and not traits.a.granule:  # in FP8 no wgmma stays in flight to hide it
             exposed = last * rates.deferred_share
         elif config.schedule == "pingpong":

@@ -24,7 +24,7 @@ class DecodeConfig:
     warps: int
     block_n: int
     stages: int
-    warm: bool
+    queries_first: bool
 
     def stage_bytes(self, variant: PagedVariant) -> int:
         dims = (variant.dim,) if variant.latent else (variant.dim, variant.v_dim)
@@ -42,21 +42,28 @@ class DecodeConfig:
 def legal_configs(variant: PagedVariant) -> list[DecodeConfig]:
     """The one enumerator, best first."""
     if variant.latent:
-        return [DecodeConfig(8, 64, 2, True)]
-    # A thread holds a quarter of `dim` and half of `v_dim`, and has 168 registers among eight consumer warps.
+        return [DecodeConfig(8, 64, 2, False), DecodeConfig(8, 64, 2, True)]
+    # A thread holds a quarter of `dim` and half of `v_dim`, and has 216 registers among eight consumer warps.
     warps = (8, 4) if variant.dim + 2 * variant.v_dim <= 384 else (4,)
     configs = [DecodeConfig(*fields) for fields in product(warps, (128, 64, 32), range(2, 9), (True, False))]
 
     def distance(config: DecodeConfig) -> tuple[int, ...]:
         stage = config.stage_bytes(variant)
-        return -config.warps, abs(stage - (32 << 10)), abs(config.stages * stage - (96 << 10))
+        return abs(stage - (32 << 10)), abs(config.stages * stage - (96 << 10))
 
     return sorted((config for config in configs if config.shared_bytes(variant) <= MAX_SHARED_BYTES), key=distance)
 
 
+def choose_decode(problem: PagedProblem, selection: Selection) -> DecodeConfig:
+    """Four warps leave registers for the merge to start early, which saves 1 µs. Eight are faster on full tiles."""
+    surplus = problem.q_rows - problem.sequences if problem.packed else 0
+    long = typical_rows(problem) > 32 or (problem.variant.narrow and surplus > _MAX_SPECULATED * problem.sequences)
+    return _best(problem.variant, 8 if long else 4, selection)
+
+
 @lru_cache(maxsize=1024)
-def choose_decode(variant: PagedVariant, selection: Selection) -> DecodeConfig:
-    return selection.narrow(legal_configs(variant))[0]
+def _best(variant: PagedVariant, warps: int, selection: Selection) -> DecodeConfig:
+    return min(selection.narrow(legal_configs(variant)), key=lambda config: config.warps != warps)
 
 
 def typical_rows(problem: PagedProblem) -> int:

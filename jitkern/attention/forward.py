@@ -7,6 +7,7 @@ import torch
 
 from jitkern.attention.forward_config import REGISTERS, Config, choose
 from jitkern.attention.mask import Band
+from jitkern.attention.pages import Boxes, Cache, CacheRows, Paging
 from jitkern.attention.problem import Problem, Variant
 from jitkern.attention.rows import PANEL_COLUMNS, Strides, rows_map
 from jitkern.attention.softmax import Scaling
@@ -26,6 +27,8 @@ Q, K, V, OUT, LSE, COUNTER, NULL, SINKS, CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, 
 
 _MAP_SLOTS = (Q, K, V, OUT)
 _POINTER_SLOTS = (OUT, LSE, SINKS, COUNTER, CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
+_SLOTS = (*_MAP_SLOTS, *_POINTER_SLOTS, *[NULL] * 6)  # and a paged cache's keys, values and tables
+_UNPAGED = Cache()
 
 # The units that are taken side by side at the finish should fit this much of L2, with this many tiles for each SM.
 _FINAL_BYTES = 32 << 20
@@ -48,9 +51,14 @@ class Shape(NamedTuple):
     group: Int32
     final_keys: Int32
     final_tiles: Int32
+    skipped: Int32
 
 
-_PARAMETERS = Parameters(len(_MAP_SLOTS), len(_POINTER_SLOTS), (*[Strides] * 4, Band, Shape, Scaling))
+_PARAMETERS = Parameters(
+    len(_MAP_SLOTS),
+    len(_SLOTS) - len(_MAP_SLOTS),
+    (*[Strides] * 4, Band, Paging, CacheRows, CacheRows, Boxes, Shape, Scaling),
+)
 
 
 def stored_columns(dtype: torch.dtype, dim: int) -> int:
@@ -59,14 +67,15 @@ def stored_columns(dtype: torch.dtype, dim: int) -> int:
 
 
 @cache
-def forward_kernel(variant: Variant, config: Config) -> Kernel:
+def forward_kernel(variant: Variant, config: Config, paged: bool) -> Kernel:
     element, v_dim = _element(variant), round_up(variant.v_dim, 8)
     producer_registers, consumer_registers = REGISTERS[config.warpgroups]
     constants: dict[str, Constant] = {
         "Element": element,
         "Sink": variant.sink_dtype,
         "PARTS": variant.dtype.itemsize // 2,
-        "DIM": round_up(variant.dim, 16),
+        "PAGED": paged,
+        "DIM": variant.dim if paged else round_up(variant.dim, 16),
         "V_DIM": v_dim,
         "WINDOWED": variant.windowed,
         "SCORE": variant.score,
@@ -95,25 +104,45 @@ def plan_forward(problem: Problem, strides: tuple[Strides, ...], target: Target)
     """`strides` are those of q, k, v and out as the kernel meets them."""
     if not (problem.tokens and problem.heads):
         return Plan("attention", problem)
-    config = choose(problem, target)
+    return plan_config(problem, strides, choose(problem, target), target.sms)
+
+
+def plan_config(
+    problem: Problem,
+    strides: tuple[Strides, ...],
+    config: Config,
+    sms: int,
+    cache: Cache = _UNPAGED,
+    skipped: int = 0,
+) -> Plan:
+    """With `cache`, k and v are paged. Packed sequences of at most `skipped` rows are left out."""
     q, k, v, out = strides
-    kernel, maps, key_bytes = _length_free(problem.variant, config, q[1:], k[1:], v[1:], out[1:])
+    kernel, maps, key_bytes = _length_free(
+        problem.variant, config, cache is not _UNPAGED, cache.boxes.rows, q[1:], k[1:], v[1:], out[1:]
+    )
 
     # Each packed sequence may end in a partial tile, and so may the rows before the first and after the last.
     tiles = ceil_div(problem.q_rows, config.tokens)
     tiles = min(tiles + problem.sequences + 1, problem.q_rows) if problem.packed else tiles * problem.sequences
     tiles = check_limit("the number of tiles", tiles * problem.heads // config.pack, INT32_MAX)
-    clusters = min(tiles, target.sms // config.cluster)
+    clusters = min(tiles, sms // config.cluster)
     uneven = problem.packed or problem.band.has_upper
     counted = uneven and config.cluster == 1 and tiles > _COUNTED_WAVES * clusters
 
     final_keys = min(_FINAL_BYTES // key_bytes * (problem.group // config.pack), INT32_MAX)
     final_tiles = 1 if not problem.band.has_upper else _FINAL_WAVES * clusters if counted else tiles
     shape = Shape(
-        problem.sequences, problem.q_rows, problem.k_rows, problem.heads, problem.group, final_keys, final_tiles
+        problem.sequences,
+        problem.q_rows,
+        problem.k_rows,
+        problem.heads,
+        problem.group,
+        final_keys,
+        final_tiles,
+        skipped,
     )
-    records = (*strides, problem.band, shape, problem.scaling)
-    launch = Launch(kernel, clusters * config.cluster, _MAP_SLOTS + _POINTER_SLOTS, maps, records)
+    records = (*strides, problem.band, *cache, shape, problem.scaling)
+    launch = Launch(kernel, clusters * config.cluster, _SLOTS, maps, records)
     if counted:
         return Plan("attention", problem, config, (_RESET, launch), _COUNTER)
     return Plan("attention", problem, config, (launch,))
@@ -121,14 +150,14 @@ def plan_forward(problem: Problem, strides: tuple[Strides, ...], target: Target)
 
 @lru_cache(maxsize=4096)
 def _length_free(
-    variant: Variant, config: Config, *strides: tuple[int, ...]
+    variant: Variant, config: Config, paged: bool, box_rows: int, *strides: tuple[int, ...]
 ) -> tuple[Kernel, tuple[TensorMap, ...], int]:
     """From the row and head strides of q, k, v and out: the kernel, its maps, and the bytes of a key and its value."""
     qk, v = stored_columns(variant.dtype, variant.dim), stored_columns(variant.dtype, variant.v_dim)
-    queries, keys = (64 // config.pack, config.pack), (config.block_n // config.cluster, 1)
+    queries, keys = (64 // config.pack, config.pack), (box_rows or config.block_n // config.cluster, 1)
     shapes = (qk, *queries), (qk, *keys), (v, *keys), (v, *queries)
     maps = tuple(rows_map(_element(variant), *shape, *pair) for shape, pair in zip(shapes, strides, strict=True))
-    return forward_kernel(variant, config), maps, 2 * (qk + v)
+    return forward_kernel(variant, config, paged), maps, 2 * (qk + v)
 
 
 def _element(variant: Variant) -> torch.dtype:

@@ -8,8 +8,8 @@ from torch.autograd.graph import increment_version
 
 from jitkern.attention.decode_config import DecodeConfig
 from jitkern.attention.mask import Window
-from jitkern.attention.paged_plan import ADDRESSES, paged_layout, plan_paged
-from jitkern.attention.paged_problem import PagedProblem, Tensors, check_values, describe_paged
+from jitkern.attention.paged_plan import paged_layout, plan_paged
+from jitkern.attention.paged_problem import ADDRESSES, PagedProblem, Tensors, check_values, describe_paged
 from jitkern.attention.problem import Options
 from jitkern.errors import JitkernError
 from jitkern.reference import paged as reference
@@ -178,7 +178,7 @@ def _kernel_call(
             increment_version(tensors[1:3])
         lse = torch.empty(*lse_shape, dtype=torch.float32, device=where) if return_lse else None
         memory = scratch.obtain(where, workspace) if scratch else None
-        complete = (*addresses, 0 if lse is None else lse.data_ptr(), 0 if memory is None else memory.data_ptr())
+        complete = (*addresses, 0 if lse is None else lse.data_ptr(), 0 if memory is None else memory.data_ptr(), 0)
         for launch in launches:
             launch(complete)
         return out.copy_(result) if copies_out else result, lse

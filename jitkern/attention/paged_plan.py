@@ -1,13 +1,16 @@
-"""From a paged problem to its launches: append, decode and merge."""
+"""From a paged problem to its launches: append, prefill, decode and merge."""
 
 from functools import cache
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from jitkern.attention.decode_config import TILE_ROWS, DecodeConfig, choose_decode, tiles_of_team, typical_rows
 from jitkern.attention.mask import Band
-from jitkern.attention.paged_problem import PagedProblem, PagedVariant, Tensors
+from jitkern.attention.paged_problem import ADDRESSES, PagedProblem, PagedVariant, Tensors
+from jitkern.attention.pages import Cache, CacheRows, Paging, cache_rows, inverse
+from jitkern.attention.prefill import longest_decoded, plan_prefill
+from jitkern.attention.problem import MAX_ROWS
 from jitkern.attention.rows import Strides, dense_strides, strides_in_place
 from jitkern.attention.softmax import Scaling
 from jitkern.errors import JitkernError
@@ -15,16 +18,11 @@ from jitkern.runtime.device import Target
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit
 from jitkern.runtime.kernel import Constant, Kernel
 from jitkern.runtime.launch import Launch
-from jitkern.runtime.parameters import Int32, Int64, Parameters
+from jitkern.runtime.parameters import Int32, Parameters, Uint32
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.settings import logger
 from jitkern.runtime.wgmma import Wgmma
-from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
-
-Uint32 = Annotated[int, "I"]
-
-# A call's addresses, in the order that its launches take them.
-ADDRESSES = (*Tensors._fields, "out", "lse", "scratch")
+from jitkern.runtime.workspace import Workspace
 
 _POINTERS = (
     *("q", "k_cache", "v_cache", "out", "lse", "scratch", "sinks", "k_scale", "v_scale", "new_k", "new_v"),
@@ -38,18 +36,7 @@ _APPEND_WARPS = 8
 # A block of the merge is small enough to start beside one that decodes. Tiles with many columns and rows get several.
 _MERGE_THREADS = 128
 _MERGE_ELEMENTS, _MAX_MERGE_COPIES = 2048, 8
-_PIECES_OF_LANE = 5
-
-
-class Paging(NamedTuple):
-    """Mirrors pages.cuh."""
-
-    table_stride: Int64
-    pages: Int32
-    page_size: Int32
-    inverse: Uint32
-    capacity: Int32
-    new_rows: Int32
+_MAX_TEAMS = 160
 
 
 class Batch(NamedTuple):
@@ -62,6 +49,7 @@ class Batch(NamedTuple):
     longest: Int32
     tiles: Int32
     teams: Int32
+    tiles_inverse: Uint32
     teams_inverse: Uint32
 
 
@@ -72,9 +60,10 @@ class PagedLayout(NamedTuple):
     table_stride: int
     copied: frozenset[str]
     new_entries: int  # in new_k's batch
+    alignment: int  # runs of keys never straddle a page if their length divides this
 
 
-_PARAMETERS = Parameters(0, len(_POINTERS), (*[Strides] * 8, Band, Paging, Batch, Scaling))
+_PARAMETERS = Parameters(0, len(_POINTERS), (*[Strides] * 8, Band, Paging, CacheRows, CacheRows, Batch, Scaling))
 
 
 def paged_layout(problem: PagedProblem, given: Tensors, out: torch.Tensor | None) -> PagedLayout:
@@ -114,48 +103,65 @@ def paged_layout(problem: PagedProblem, given: Tensors, out: torch.Tensor | None
     table = given.page_table
     table_stride = 0 if table is None else table.shape[1] if "page_table" in copied else table.stride(0)
     new_entries = problem.sequences if given.new_offsets is None else min(problem.sequences, 1)
-    return PagedLayout(strides, table_stride, frozenset(copied), new_entries)
+    alignment = 0 if table is None else problem.page_size if given.k_starts is None else 1
+    return PagedLayout(strides, table_stride, frozenset(copied), new_entries, alignment)
 
 
 def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Plan:
-    variant, config = problem.variant, choose_decode(problem.variant, target.selection)
-    tiles = tiles_of_team(problem)
+    variant, config = problem.variant, choose_decode(problem, target.selection)
+    tiles, longest = tiles_of_team(problem), longest_decoded(problem, target.sms)
     members = problem.kv_heads * tiles
-    teams = min(target.sms // members, 32 * _PIECES_OF_LANE) or 1
-    paging = Paging(
-        layout.table_stride,
-        problem.pages,
-        problem.page_size,
-        _inverse(problem.page_size),
-        problem.capacity,
-        problem.new_rows,
-    )
+    teams = min(target.sms // members, _MAX_TEAMS) or 1
+    size = problem.page_size
+    paging = Paging(layout.table_stride, problem.pages, size, inverse(size), problem.capacity, problem.new_rows)
     batch = Batch(
-        problem.sequences, problem.q_rows, problem.heads, problem.kv_heads, INT32_MAX, tiles, teams, _inverse(teams)
+        problem.sequences,
+        problem.q_rows,
+        problem.heads,
+        problem.kv_heads,
+        longest,
+        tiles,
+        teams,
+        inverse(tiles),
+        inverse(teams),
     )
-    records = (*layout.strides, problem.band, paging, batch, problem.scaling)
+    cache = Cache(
+        paging, cache_rows("k_cache", layout.strides[1], paging), cache_rows("v_cache", layout.strides[2], paging)
+    )
+    # No sequence is longer, and the schedule can then sum in 32 bits.
+    band = Band(max(problem.band.lower, -MAX_ROWS), min(problem.band.upper, MAX_ROWS), problem.band.from_end)
+    records = (*layout.strides, band, *cache[:3], batch, problem.scaling)
 
-    launches, workspace = [], NO_WORKSPACE
-    lines = check_limit(
-        "new_k's tokens times its heads", layout.new_entries * problem.new_rows * problem.kv_heads, INT32_MAX
-    )
-    if lines:
+    launches: list[Launch] = []
+    scratch_bytes = 0
+    if lines := layout.new_entries * problem.new_rows * problem.kv_heads:
+        check_limit("new_k's tokens times its heads", lines, INT32_MAX)
         kernel = _append_kernel(problem.new_dtype, variant.cache_dtype, variant.dim, variant.v_dim)
         launches.append(Launch(kernel, ceil_div(lines, _APPEND_WARPS), _SLOTS, (), records))
-    if 0 not in problem.out_shape:
-        passes = ceil_div(problem.q_rows * variant.group, TILE_ROWS * tiles)
-        passes = passes + problem.sequences + 2 if problem.packed else passes * problem.sequences
-        check_limit(
-            "the steps of a batch at full capacity", passes * (problem.capacity // config.block_n + 2), INT32_MAX
-        )
+    if 0 in problem.out_shape:
+        return Plan("paged_attention", problem, config, tuple(launches))
+
+    if problem.q_rows > longest:
+        prefill = plan_prefill(problem, layout.strides[:4], cache, layout.alignment, longest, target.sms)
+        launches += prefill.launches
+        scratch_bytes = prefill.workspace_bytes  # which it is done with before the decode kernel starts
+    if problem.packed or problem.q_rows <= longest:
+        _check_steps(problem, config, tiles)
         launches.append(Launch(_decode_kernel(variant, config), teams * members, _SLOTS, (), records))
         if teams > 1:
-            kernel = _merge_kernel(variant.dtype, variant.sink_dtype, variant.v_dim, variant.group, config.warm)
+            kernel = _merge_kernel(variant.dtype, variant.sink_dtype, variant.v_dim, variant.group)
             elements = min(typical_rows(problem), TILE_ROWS) * variant.v_dim
             copies = min(elements // _MERGE_ELEMENTS, _MAX_MERGE_COPIES) or 1
             launches.append(Launch(kernel, teams * members * copies, _SLOTS, (), records))
-            workspace = Workspace({"scratch": teams * members * _scratch_bytes(variant.v_dim)})
-    return Plan("paged_attention", problem, config, tuple(launches), workspace)
+            scratch_bytes = teams * members * _scratch_bytes(variant.v_dim)
+    return Plan("paged_attention", problem, config, tuple(launches), Workspace({"scratch": scratch_bytes}))
+
+
+def _check_steps(problem: PagedProblem, config: DecodeConfig, tiles: int) -> None:
+    passes = ceil_div(problem.q_rows * problem.variant.group, TILE_ROWS * tiles)
+    passes = passes + problem.sequences + 2 if problem.packed else passes * problem.sequences
+    steps = passes * (problem.capacity // config.block_n + 2)
+    check_limit(f"the number of steps of {config.block_n} keys, with every sequence at its capacity,", steps, INT32_MAX)
 
 
 def _cache_strides(name: str, cache: torch.Tensor) -> Strides:
@@ -169,10 +175,6 @@ def _cache_strides(name: str, cache: torch.Tensor) -> Strides:
     return strides
 
 
-def _inverse(divisor: int) -> int:
-    return (2**32 - 1) // max(divisor, 1)
-
-
 def _scratch_bytes(v_dim: int) -> int:
     """Of a block: a note on its first tile, and two pieces of rows with their totals."""
     return 32 + 2 * TILE_ROWS * (8 + 4 * v_dim)
@@ -184,6 +186,7 @@ def _result_constants(dtype: torch.dtype, sink_dtype: torch.dtype, v_dim: int, g
         "Sink": sink_dtype,
         "V_DIM": v_dim,
         "GROUP": group,
+        "MAX_TEAMS": _MAX_TEAMS,
         "SCRATCH_BYTES": _scratch_bytes(v_dim),
     }
 
@@ -200,7 +203,7 @@ def _decode_kernel(variant: PagedVariant, config: DecodeConfig) -> Kernel:
         "SCORE": variant.score,
         "BLOCK_N": config.block_n,
         "STAGES": config.stages,
-        "WARM": config.warm,
+        "QUERIES_FIRST": config.queries_first,
         "EXCHANGE_BYTES": config.exchange_bytes(variant),
     }
     logger.info("paged_attention: %s for %s", config, variant)
@@ -217,8 +220,8 @@ def _decode_kernel(variant: PagedVariant, config: DecodeConfig) -> Kernel:
 
 
 @cache
-def _merge_kernel(dtype: torch.dtype, sink_dtype: torch.dtype, v_dim: int, group: int, warm: bool) -> Kernel:
-    constants = {**_result_constants(dtype, sink_dtype, v_dim, group), "PIECES_OF_LANE": _PIECES_OF_LANE, "WARM": warm}
+def _merge_kernel(dtype: torch.dtype, sink_dtype: torch.dtype, v_dim: int, group: int) -> Kernel:
+    constants = _result_constants(dtype, sink_dtype, v_dim, group)
     return Kernel("attention_decode_merge", "attention/decode_merge.cu", constants, _PARAMETERS, _MERGE_THREADS)
 
 

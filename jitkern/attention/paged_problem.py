@@ -43,6 +43,10 @@ class Tensors(NamedTuple):
         return self.cu_seqlens_q if self.cu_seqlens_new is None else self.cu_seqlens_new
 
 
+# A call's addresses, in the order that its launches take them.
+ADDRESSES = (*Tensors._fields, "out", "lse", "scratch", "null")
+
+
 class PagedVariant(NamedTuple):
     """What the kernels are compiled for."""
 

@@ -11,6 +11,7 @@ from jitkern.runtime.tensor_map import MAP_BYTES
 
 # Field types for a record: a NamedTuple that mirrors a struct of the template, field for field.
 Int32 = Annotated[int, "i"]
+Uint32 = Annotated[int, "I"]
 Int64 = Annotated[int, "q"]
 Float32 = Annotated[float, "f"]
 

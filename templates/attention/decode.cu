@@ -92,18 +92,23 @@ INLINE void share_rows(u32 to, int count, const Softmax& softmax, const float (&
     }
 }
 
+// The first vector of the output that a thread joins.
+INLINE u32 own_vector() { return thread_index() - 128; }
+
 // By all consumers. Each 16 rows were shared by `slices` adjacent warps.
-INLINE void join_rows(const Params& params, Shared shared, const Work& work, int slices) {
-    for (u32 vector = thread_index() - 128; vector < work.rows.count * VECTORS; vector += 32 * CONSUMER_WARPS) {
-        const u32 row = vector / VECTORS, first = shared.exchange() + (row / 16 * 16 * slices + row % 16) * ROW_BYTES;
+INLINE void join_rows(const Params& params, Shared shared, const Work& work, int slices, Destination to) {
+    for (u32 vector = own_vector(); vector < work.rows.count * VECTORS; vector += 32 * CONSUMER_WARPS) {
+        const u32 row = vector / VECTORS, column = vector % VECTORS;
+        const u32 first = shared.exchange() + (row / 16 * 16 * slices + row % 16) * ROW_BYTES;
         Partial parts[CONSUMER_WARPS];
 #pragma unroll
         for (int slice = 0; slice < CONSUMER_WARPS; ++slice) {
             const u32 from = first + slice * 16 * ROW_BYTES;
             if (slice < slices)
-                parts[slice] = {load_shared<Weight>(from + 64 * V_STEPS), load_shared<Float4>(from + vector % VECTORS * 16)};
+                parts[slice] = {load_shared<Weight>(from + 64 * V_STEPS), load_shared<Float4>(from + 16 * column)};
         }
-        write_vector(params, work.rows, work.piece, vector, join(parts, params.scaling.exponent), work.v_scale);
+        if (vector != own_vector()) to = {params, work.rows, work.piece, int(row)};
+        to.write(params, column, join(parts, params.scaling.exponent), work.v_scale);
     }
 }
 
@@ -116,6 +121,7 @@ INLINE void attend(const Params& params, Shared shared, int warp) {
         const int shift = (work.rows.count > 16) + (work.rows.count > 32), slices = CONSUMER_WARPS >> shift;
         const int row = (warp << shift) / CONSUMER_WARPS * 16;
         const int keys = row < work.rows.count ? work.keys.count : 0;
+        const Destination to(params, work.rows, work.piece, own_vector() / VECTORS);
 
         u32 queries[QK_STEPS][4];
         shared.q_ring().wait_full(q_slot);
@@ -125,14 +131,15 @@ INLINE void attend(const Params& params, Shared shared, int warp) {
 
         float output[8 * V_STEPS] = {};
         Softmax softmax = Softmax::empty();
-        int key = work.begin * BLOCK_N + (warp & (slices - 1)) * 16;
+        const int first_key = work.begin * BLOCK_N + (warp & (slices - 1)) * 16;
+        int key = first_key;
         for (int step = work.begin; step < work.end; ++step, slot.next()) {
             shared.ring().wait_full(slot);
             for (; key < lesser((step + 1) * BLOCK_N, keys); key += 16 * slices) {
                 float scores[8], factors[2];
                 multiply_keys(shared.k(slot.stage), u32(key) / 16 % STRIPS * 16, queries, scores);
                 work.score(scores, row, key, params.scaling);
-                if (softmax.weigh<false>(scores, params.scaling, factors)) {
+                if (softmax.weigh<false>(scores, params.scaling, factors) && key > first_key) {
 #pragma unroll
                     for (int i = 0; i < 8 * V_STEPS; ++i) output[i] *= factors[row_of(i)];
                 }
@@ -145,7 +152,7 @@ INLINE void attend(const Params& params, Shared shared, int warp) {
         if (count) named_sync(1, 32 * CONSUMER_WARPS);  // the last rows have been joined
         share_rows(shared.exchange() + warp * 16 * ROW_BYTES, work.rows.count - row, softmax, output);
         named_sync(2, 32 * CONSUMER_WARPS);
-        join_rows(params, shared, load_shared<Work>(shared.work(count)), slices);
+        join_rows(params, shared, load_shared<Work>(shared.work(count)), slices, to);
     }
 }
 

@@ -63,16 +63,15 @@ INLINE void write_output(const Params& params, const Work& work, int first_colum
         const float factor = work.v_scale * (half ? factors.y : factors.x);
         const auto scaled = [&](int chunk, int i) { return output[4 * chunk + 2 * half + i] * factor; };
         if (row >= work.rows.count) continue;
-        if (work.piece == WHOLE) {
-            u32* const to = reinterpret_cast<u32*>(params.out + work.rows.offset(params.out_strides, row));
+        const Destination to(params, work.rows, work.piece, row);
+        if (to.whole) {
 #pragma unroll
             for (int chunk = 0; chunk < COLUMNS / 8; ++chunk)
-                store_global(to + pair + 4 * chunk, pack<Element>(scaled(chunk, 0), scaled(chunk, 1)));
+                store_global(reinterpret_cast<u32*>(to.output) + pair + 4 * chunk, pack<Element>(scaled(chunk, 0), scaled(chunk, 1)));
         } else {
-            Float2* const to = reinterpret_cast<Float2*>(scratch_of(params, block_index()).outputs[work.piece][row]);
 #pragma unroll
             for (int chunk = 0; chunk < COLUMNS / 8; ++chunk)
-                store_global(to + pair + 4 * chunk, {scaled(chunk, 0), scaled(chunk, 1)});
+                store_global(reinterpret_cast<Float2*>(to.output) + pair + 4 * chunk, {scaled(chunk, 0), scaled(chunk, 1)});
         }
     }
 }
@@ -176,9 +175,9 @@ template <bool LEADS> INLINE void attend(const Params& params, Shared shared, in
         const u32 totals = handover.factors(STAGES + count % 2);
         if (LEADS && has_rows) {
             const auto finish = [&](int half) {
-                return finish_row(params, work.rows, work.piece, own_row(half),
-                                  {softmax.reference[half], softmax.whole_sum(half)},
-                                  own_row(half) < work.rows.count && thread_index() % 4 == 0);
+                const Weight weight{softmax.reference[half], softmax.whole_sum(half)};
+                const bool writes = own_row(half) < work.rows.count && thread_index() % 4 == 0;
+                return Destination(params, work.rows, work.piece, own_row(half)).finish(params, weight, writes);
             };
             store_shared(totals, Float2{finish(0), finish(1)});
         }

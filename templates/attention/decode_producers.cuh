@@ -15,6 +15,7 @@ INLINE void find_pages(const Params& params, Shared shared, Member member, Start
     const Split continued = walk_span(params, member, start, [&](const Work& work, int sequence) {
         publish(work);
         const int* const pages = params.cache.pages_of(params.paging, sequence);
+#pragma unroll 1
         for (int step = work.begin; step < work.end; ++step, last = slot, slot.next()) {
             ring.wait_empty(slot);
 #pragma unroll
@@ -39,45 +40,55 @@ INLINE void find_pages(const Params& params, Shared shared, Member member, Start
 INLINE void load_tiles(const Params& params, Shared shared, Member member) {
     constexpr int ROUND = 4 * LOADER_WARPS, PADDED = ceil_div(DIM, 16) * 16;
     const int own = thread_index() / 8 - 4;
-    const char* const k = params.k + member.kv_head * params.k_strides.head;
-    const char* const v = params.v + member.kv_head * params.v_strides.head;
+    const char* const k = params.k_rows.chunk_of_lane(params.k, member.kv_head);
+    const char* const v = params.v_rows.chunk_of_lane(params.v, member.kv_head);
     Slot<1> q_slot;
     Slot<LOOKUPS> lookup;
     Slot<STAGES> slot, last{0, 1};
-    for (u32 count = 0;; ++count, q_slot.next()) {
+
+    const auto load_queries = [&](const QueryRows& rows) {
+        shared.q_ring().wait_empty(q_slot), q_slot.next();
+#pragma unroll 1
+        for (int row = own; row < ceil_div(rows.count, 16) * 16; row += ROUND)
+            copy_row<Element, DIM, PADDED>(shared.q(), row, params.q + rows.offset(params.q_strides, row) + lane_offset(),
+                                           row < rows.count, Eviction::normal);
+        barrier_arrive_after_copies(shared.q_ring().full(0));
+    };
+
+    const auto load_keys = [&] {
+        shared.ring().wait_empty(slot);
+        shared.lookup_ring().wait_full(lookup);
+        Place places[ceil_div(BLOCK_N, ROUND)];
+#pragma unroll
+        for (int first = 0; first < BLOCK_N; first += ROUND)
+            places[first / ROUND] = load_shared<Place>(shared.place(lookup.stage, lesser(first + own, BLOCK_N - 1)));
+#pragma unroll
+        for (int first = 0; first < BLOCK_N; first += ROUND) {
+            if (first + ROUND > BLOCK_N && first + own >= BLOCK_N) break;
+            const int row = places[first / ROUND].row, page = params.paging.clamped(places[first / ROUND].page);
+            const auto from = [&](const CacheRows& rows, const char* start) { return rows.at(start, rows.index(page, row)); };
+            copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), first + own, from(params.k_rows, k), row >= 0, Eviction::first);
+            if constexpr (!LATENT)
+                copy_row<Cached, V_DIM>(shared.v(slot.stage), first + own, from(params.v_rows, v), row >= 0, Eviction::first);
+        }
+        barrier_arrive_after_copies(shared.ring().full(slot.stage));
+        sync_warp();
+        shared.lookup_ring().release(lookup.stage);
+        lookup.next(), last = slot, slot.next();
+    };
+
+    for (u32 count = 0;; ++count) {
         const Work work = shared.await_work(count);
         if (!work.exists()) break;
-        shared.q_ring().wait_empty(q_slot);
+        if (QUERIES_FIRST) load_queries(work.rows);
 #pragma unroll 1
-        for (int row = own; row < ceil_div(work.rows.count, 16) * 16; row += ROUND)
-            copy_row<Element, DIM, PADDED>(shared.q(), row, params.q + work.rows.offset(params.q_strides, row),
-                                           row < work.rows.count, Eviction::normal);
-        barrier_arrive_after_copies(shared.q_ring().full(0));
-
-        for (int step = work.begin; step < work.end; ++step, lookup.next(), last = slot, slot.next()) {
-            shared.ring().wait_empty(slot);
-            shared.lookup_ring().wait_full(lookup);
-            Place places[ceil_div(BLOCK_N, ROUND)];
-#pragma unroll
-            for (int first = 0; first < BLOCK_N; first += ROUND)
-                places[first / ROUND] = load_shared<Place>(shared.place(lookup.stage, lesser(first + own, BLOCK_N - 1)));
-#pragma unroll
-            for (int first = 0; first < BLOCK_N; first += ROUND) {
-                const Place place = places[first / ROUND];
-                const int row = first + own;
-                if (first + ROUND > BLOCK_N && row >= BLOCK_N) break;
-                copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), row, k + params.paging.offset(place, params.k_strides),
-                                              place.row >= 0, Eviction::first);
-                if constexpr (!LATENT)
-                    copy_row<Cached, V_DIM>(shared.v(slot.stage), row, v + params.paging.offset(place, params.v_strides),
-                                            place.row >= 0, Eviction::first);
-            }
-            barrier_arrive_after_copies(shared.ring().full(slot.stage));
-            sync_warp();
-            shared.lookup_ring().release(lookup.stage);
+        for (int step = work.begin; step < work.end; ++step) {
+            load_keys();
+            if (!QUERIES_FIRST && step == work.begin) load_queries(work.rows);
         }
     }
     let_next_kernel_start();
+    shared.q_ring().wait_full({0, q_slot.phase ^ 1});
     shared.ring().wait_full(last);
 }
 
@@ -102,7 +113,7 @@ template <typename Consume> INLINE void run_block(const Params& params, Shared s
     const Member member(params.batch);
     if (warp == 1 && elect_one()) shared.init();
     prefetch_tables(params);
-    warm_parameters(params);
+    settle_before_wait(params, member.team ^ member.kv_head ^ member.tile);
     sync_block();
     wait_for_previous_kernel();
     const Start start = find_start(params, shared, member.team);

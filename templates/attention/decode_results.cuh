@@ -3,6 +3,7 @@
 #include "attention/paged_params.cuh"
 
 constexpr int VECTORS = V_DIM / 4;  // in a row of the output
+constexpr int PIECES_OF_LANE = MAX_TEAMS / 32;  // in the merge
 
 // Up to 64 of a sequence's rows for one KV head, from its `first` on. Row r is head r % GROUP of token r / GROUP.
 struct QueryRows {
@@ -17,10 +18,11 @@ struct QueryRows {
     }
 };
 
-// A tile whose keys were split over `pieces` teams in a row. With no pieces, there is none.
+// A tile whose keys were split over `pieces` teams in a row. With no rows, there is none.
 struct alignas(16) Split {
     QueryRows rows;
-    int first_team, pieces;
+    int first_team;
+    u16 pieces, lane_bits;  // of the merge's lanes that share them
 };
 
 // A block shares at most two tiles with others.
@@ -29,11 +31,15 @@ enum Piece { CONTINUED, BEGUN, WHOLE };
 // A row's softmax over some of its keys. An LSE in its place would round the sum away beside huge logits.
 struct alignas(8) Weight { float reference = MINUS_INFINITY, sum = 0; };
 
+struct Results {
+    Weight weights[64];
+    Float4 outputs[64 * VECTORS];
+};
+
 // A block's part of the workspace.
 struct Scratch {
     Split continued;
-    Weight weights[2][64];
-    Float4 outputs[2][64][VECTORS];
+    Results results[2];
 };
 static_assert(sizeof(Scratch) == SCRATCH_BYTES);
 
@@ -67,34 +73,52 @@ template <int COUNT> INLINE Partial join(const Partial (&parts)[COUNT], float ex
     return {{top, sums[0]}, {sums[1], sums[2], sums[3], sums[4]}};
 }
 
-// Returns the factor for a row's output. With `writes`, also writes the row's LSE, or its weight for the merge.
-INLINE float finish_row(const Params& params, const QueryRows& rows, Piece piece, int row, Weight weight, bool writes) {
-    if (piece != WHOLE) {
-        if (writes) store_global(&scratch_of(params, block_index()).weights[piece][row], weight);
-        return 1;
+// Of one row. It is worked out ahead of the row's values, while they load.
+struct Destination {
+    bool whole;
+    char* output;
+    void* total;  // the LSE, or the weight of a piece; may be null
+    float sink = MINUS_INFINITY;
+
+    INLINE Destination(const Params& params, const QueryRows& rows, Piece piece, int row) : whole(piece == WHOLE) {
+        if (whole) {
+            const i64 line = i64(rows.batch) * params.batch.heads + rows.head_of(row);
+            output = params.out + rows.offset(params.out_strides, row);
+            total = params.lse ? params.lse + line * params.batch.q_rows + rows.row + rows.token(row) : nullptr;
+            if (params.sinks && rows.real)
+                sink = to_float(load_global(static_cast<const Sink*>(params.sinks) + rows.head_of(row)));
+        } else {
+            Results& results = scratch_of(params, block_index()).results[piece];
+            output = reinterpret_cast<char*>(results.outputs + row * VECTORS), total = results.weights + row;
+        }
     }
-    RowTotal total = row_total(weight.reference, weight.sum, params.scaling);
-    const int head = rows.head_of(row);
-    if (params.sinks && rows.real) total.add_sink(to_float(load_global(static_cast<const Sink*>(params.sinks) + head)));
-    const i64 line = i64(rows.batch) * params.batch.heads + head;
-    if (params.lse && writes) store_global(params.lse + line * params.batch.q_rows + rows.row + rows.token(row), total.lse);
-    return total.factor;
-}
 
-INLINE void write_vector(const Params& params, const QueryRows& rows, Piece piece, u32 vector, const Partial& partial,
-                         float scale) {
-    const int row = vector / VECTORS, column = vector % VECTORS;
-    const float factor = scale * finish_row(params, rows, piece, row, partial.weight, column == 0);
-    const Float4 own = partial.output, scaled{own.x * factor, own.y * factor, own.z * factor, own.w * factor};
-    if (piece != WHOLE) return store_global(&scratch_of(params, block_index()).outputs[piece][row][column], scaled);
-    store_global(reinterpret_cast<Words2*>(params.out + rows.offset(params.out_strides, row)) + column,
-                 {pack<Element>(scaled.x, scaled.y), pack<Element>(scaled.z, scaled.w)});
-}
+    // Returns the factor for the row's output. With `writes`, also writes its total.
+    INLINE float finish(const Params& params, Weight weight, bool writes) const {
+        if (!whole) {
+            if (writes) store_global(static_cast<Weight*>(total), weight);
+            return 1;
+        }
+        RowTotal result = row_total(weight.reference, weight.sum, params.scaling);
+        if (params.sinks) result.add_sink(sink);
+        if (total && writes) store_global(static_cast<float*>(total), result.lse);
+        return result.factor;
+    }
 
-// Reads a word of each line of the parameters, so that none is a miss in the constant cache once the wait is over.
-INLINE void warm_parameters(const Params& params) {
-    u32 mixed = 0;
+    INLINE void write(const Params& params, int vector, const Partial& partial, float scale) const {
+        const float factor = scale * finish(params, partial.weight, vector == 0);
+        const auto [x, y, z, w] = partial.output;
+        if (whole)
+            store_global(reinterpret_cast<Words2*>(output) + vector,
+                         {pack<Element>(x * factor, y * factor), pack<Element>(z * factor, w * factor)});
+        else store_global(reinterpret_cast<Float4*>(output) + vector, {x * factor, y * factor, z * factor, w * factor});
+    }
+};
+
+// Has the parameters read, a word of each line, and `derived` worked out before the wait for the previous kernel. After
+// it, misses in the constant cache and divisions would add 0.3 us. Only a use keeps ptxas from putting them off.
+INLINE void settle_before_wait(const Params& params, u32 derived) {
 #pragma unroll
-    for (int i = 0; i < sizeof(Params) / 4; i += 8) mixed ^= reinterpret_cast<const u32*>(&params)[i];
-    if (WARM && mixed == 1) prefetch_global(params.q);
+    for (int i = 0; i < sizeof(Params) / 4; i += 8) derived ^= reinterpret_cast<const u32*>(&params)[i];
+    if (derived == 1) prefetch_global(params.q);
 }

@@ -8,7 +8,7 @@
 #include "attention/decode_layout.cuh"
 
 struct Member {
-    int team, kv_head, tile;
+    u32 team, kv_head, tile;
 
     INLINE explicit Member(const Batch& batch) {
         const u32 line = u32(block_index()) / batch.tiles;
@@ -33,16 +33,17 @@ INLINE Demand demand_of(const Params& params, int sequence) {
     if (sequence >= end_sequence(params)) return {};
     const Span cached = params.cache.span(params.paging, sequence, batch.sequences);
     const Span queries = Sequences{params.q_offsets, nullptr, nullptr}.span(sequence, batch.sequences, batch.q_rows);
-    const VisibleKeys keys = params.band.visible(queries, cached, 0, queries.last - queries.first);
+    const VisibleKeys keys = params.band.visible<int>(queries, cached, 0, queries.last - queries.first);
     const int rows = queries.end - queries.begin > batch.longest ? 0 : (queries.end - queries.begin) * GROUP;
-    const int passes = rows <= 64 * batch.tiles ? rows > 0 : ceil_div(rows, 64 * batch.tiles);
+    const int passes = divide(ceil_div(rows, 64) + batch.tiles - 1, batch.tiles, batch.tiles_inverse);
     return {queries.begin, rows, passes, ceil_div(greater(keys.count, 1), BLOCK_N), keys};
 }
 
-// The sum over this lane and those below.
-INLINE u32 sum_through_lane(u32 value) {
+// The sum over this lane and those below, in the first `lanes` lanes.
+INLINE u32 sum_through_lane(u32 value, int lanes = 32) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
+        if (distance >= lanes) break;
         const u32 below = shuffle_up(value, distance);
         if (thread_index() % 32 >= distance) value += below;
     }
@@ -99,8 +100,9 @@ template <typename Take> INLINE Split walk_span(const Params& params, Member mem
         const float k_scale = own_scale(params.k_scale, params.k_scale_strides);
         const float v_scale = own_scale(params.v_scale, params.v_scale_strides);
         const Demand own = demand_of(params, own_sequence);
-        const u32 through = position + sum_through_lane(own.cost()), before = through - own.cost();
-        position = shuffle(through, 31);
+        const int present = lesser(end_sequence(params) - base, 32);
+        const u32 through = position + sum_through_lane(own.cost(), present), before = through - own.cost();
+        position = shuffle(through, present - 1);
         if (!share) share = share_of(position, params.batch);
         const u32 low = member.team * share, high = low + share;
 
@@ -109,7 +111,7 @@ template <typename Take> INLINE Split walk_span(const Params& params, Member mem
             const auto its = [&](auto value) { return shuffle(value, lane); };
             const int rows = its(own.rows), steps = its(own.steps);
             const u32 origin = its(before), limit = lesser(its(through), high);
-            Work work{{params.q_offsets ? 0 : sequence, its(own.row), member.kv_head * GROUP, 0, 0,
+            Work work{{params.q_offsets ? 0 : sequence, its(own.row), int(member.kv_head) * GROUP, 0, 0,
                        u32(sequence) < params.batch.sequences},
                       {its(own.keys.first), its(own.keys.count), its(own.keys.lower), its(own.keys.upper)}};
             if constexpr (NARROW) work.k_scale = its(k_scale), work.v_scale = its(v_scale);
@@ -125,7 +127,8 @@ template <typename Take> INLINE Split walk_span(const Params& params, Member mem
                 take(work, sequence);
                 if (work.piece != CONTINUED) continue;
                 const int first_team = at / share, last_team = lesser<u32>((at + steps - 1) / share, params.batch.teams - 1);
-                continued = {work.rows, first_team, last_team - first_team + 1};
+                continued = {work.rows, first_team, u16(last_team - first_team + 1)};
+                while (PIECES_OF_LANE << continued.lane_bits < continued.pieces) ++continued.lane_bits;
             }
         }
         if (position >= high) break;

@@ -9,6 +9,7 @@
 // Steps run on across tiles: a tile's first scores go with the last output of the tile before. Short sequences, where
 // a tile has one to four steps, therefore never drain the pipeline.
 #include "attention/forward_output.cuh"
+#include "attention/forward_pages.cuh"
 #include "attention/forward_producers.cuh"
 
 template <typename T, int COUNT> INLINE void pin(T (&values)[COUNT]) {
@@ -161,7 +162,7 @@ KERNEL(Params, params) {
     const Shared shared{shared_base()};
     const int warp = shuffle(thread_index() / 32, 0);
     if (warp == 0 && elect_one()) {
-        shared.init();
+        shared.init(PAGED && !params.boxes.rows ? 32 : 1);
         fence_barrier_init();
     } else if (warp == 1 && elect_one()) {
         prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
@@ -175,10 +176,15 @@ KERNEL(Params, params) {
         attend(params, shared, warp / 4 - 1);
     } else {
         if constexpr (WARPGROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == 0) find_work(params, shared);
-        else if (elect_one()) {
-            if (warp == 1) move_queries(params, shared);
-            else if (warp == 2) load_blocks<true>(params, shared);
+        if (warp == 0) {
+            find_work(params, shared);
+        } else if (warp == 1) {
+            if (elect_one()) move_queries(params, shared);
+        } else if constexpr (PAGED) {
+            if (warp == 2) PageLoader<true>{params, shared}.run();
+            else PageLoader<false>{params, shared}.run();
+        } else if (elect_one()) {
+            if (warp == 2) load_blocks<true>(params, shared);
             else load_blocks<false>(params, shared);
         }
     }

@@ -1,10 +1,13 @@
 // The forward kernel's parameters and shared memory.
 #pragma once
-#include "attention/rows.cuh"
+#include "attention/pages.cuh"
 #include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
 #include "pipeline.cuh"
 #include "tile.cuh"
+
+// If no run of 16 or 64 `rows` straddles a page, TMA loads such runs. With no rows, cp.async loads each key.
+struct Boxes { int rows; };
 
 struct Params {
     TensorMap q_map, k_map, v_map, out_map;
@@ -13,8 +16,13 @@ struct Params {
     const Sink* sinks;  // may be null
     u32* counter;       // of the tiles drawn so far; if null, tiles are dealt out in a fixed order
     Sequences queries, keys;
+    const char *k, *v;  // these and the cache's tables are null unless PAGED, and then `keys` are
+    CacheTables cache;
     Strides q_strides, k_strides, v_strides, out_strides;
     Band band;
+    Paging paging;
+    CacheRows k_rows, v_rows;
+    Boxes boxes;
     Shape shape;
     Scaling scaling;
 };
@@ -37,6 +45,9 @@ static_assert(!STAGED || PARTS == 1);
 // No reader lags the scheduler by this many pieces of work, so their ring needs no barriers for release.
 constexpr int WORK_STAGES = 16;
 static_assert(STAGES + Q_STAGES + 4 <= WORK_STAGES);
+
+// Work without keys still takes one block of them, all zeros and all hidden, so that it needs no path of its own.
+INLINE int last_block(const Work& work) { return u32(greater(work.keys.count, 1) - 1) / BLOCK_N; }
 
 struct Shared {
     static constexpr int Q_BYTES = STAGED ? greater(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
@@ -66,17 +77,19 @@ struct Shared {
         return read_work(count);
     }
 
-    INLINE void init() const {
+    // Late enough that the first block to run dry gets the next tile, and early enough to hide its loads.
+    INLINE void want_work(const Work& work, int block) const {
+        if (block == lesser(last_block(work), 2)) barrier_arrive(work_wanted());
+    }
+
+    INLINE void init(int key_arrivals) const {
         for (int count = 0; count < WORK_STAGES; ++count) barrier_init(work_ready(count), 1);
         barrier_init(work_wanted(), 1);
-        k_ring().init(1, 4 * WARPGROUPS);
-        v_ring().init(1, 4 * WARPGROUPS);
+        k_ring().init(key_arrivals, 4 * WARPGROUPS);
+        v_ring().init(key_arrivals, 4 * WARPGROUPS);
         for (int group = 0; group < WARPGROUPS; ++group) q_ring(group).init(1, 4);
     }
 };
-
-// Work without keys still takes one block of them, all zeros and all hidden, so that it needs no path of its own.
-INLINE int last_block(const Work& work) { return u32(greater(work.keys.count, 1) - 1) / BLOCK_N; }
 
 // Of a warpgroup, within the work.
 INLINE int first_token(int group) { return (block_index() % CLUSTER * WARPGROUPS + group) * TOKENS; }

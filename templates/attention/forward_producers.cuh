@@ -2,15 +2,29 @@
 #pragma once
 #include "attention/forward_layout.cuh"
 
+struct Keys {
+    const Params& params;
+
+    INLINE Span span(int sequence, int count, int rows) const {
+        return PAGED ? params.cache.span(params.paging, sequence, count) : params.keys.span(sequence, count, rows);
+    }
+};
+
 INLINE void find_work(const Params& params, Shared shared) {
-    Schedule<WORK_TOKENS, PACK> schedule{params.shape, params.queries, params.keys, params.band};
+    const Keys keys{params};
+    Schedule<WORK_TOKENS, PACK, Keys> schedule{params.shape, params.queries, keys, params.band};
     const u32 cluster = block_index() / CLUSTER, clusters = block_count() / CLUSTER;
     const bool leader = thread_index() % 32 == 0;
     for (u32 count = 0;; ++count) {
         // Dealt back and forth, so that falling costs even out.
         u32 number = count * clusters + (count % 2 ? clusters - 1 - cluster : cluster);
         if (count && params.counter) number = clusters + shuffle(leader ? atomic_add(params.counter, 1) : 0, 0);
-        const Work work = schedule.find(number);
+        Work work = schedule.find(number);
+        if (PAGED && WINDOWED && params.boxes.rows && params.cache.table && work.keys.count) {  // start on a box
+            const auto [first, keys, lower, upper] = work.keys;
+            const int early = u32(first) % params.boxes.rows;
+            work.keys = {first - early, keys + early, lower + early, upper + early};
+        }
         if (leader) {
             store_shared(shared.work(count), work);
             barrier_arrive(shared.work_ready(count));
@@ -42,8 +56,7 @@ template <bool KEYS> INLINE void load_blocks(const Params& params, Shared shared
         };
 #pragma unroll 1
         for (int block = last_block(work); block >= 0; --block, slot.next()) {
-            // Late enough that the first block to run dry gets the next tile, and early enough to hide its loads.
-            if (KEYS && block == lesser(last_block(work), 2)) barrier_arrive(shared.work_wanted());
+            if constexpr (KEYS) shared.want_work(work, block);
             ring.wait_empty(slot);
             if constexpr (KEYS) load(shared.k(slot.stage), block * BLOCK_N);
             else load(shared.v(slot.stage), block * BLOCK_N);

@@ -13,12 +13,12 @@ struct Band {
     i64 lower, upper;
     int from_end;
 
-    // For `tokens` queries from the sequence's `token`-th on.
-    INLINE VisibleKeys visible(Span queries, Span keys, int token, int tokens) const {
-        const i64 origin = i64(from_end ? keys.last - (queries.last - queries.begin) : keys.begin) + token;
-        const int first = clamp<i64>(origin + lower, keys.first, keys.last);
-        const int count = tokens ? clamp<i64>(origin + upper + tokens - 1, first, keys.last) - first : 0;
-        const auto relative = [&](i64 bound) { return int(clamp<i64>(origin + bound - first, -(1 << 29), count)); };
+    // For `tokens` queries from the sequence's `token`-th on. Sums may be int if both bounds are within 2^29 of zero.
+    template <typename Sum = i64> INLINE VisibleKeys visible(Span queries, Span keys, int token, int tokens) const {
+        const Sum origin = Sum(from_end ? keys.last - (queries.last - queries.begin) : keys.begin) + token;
+        const int first = clamp<Sum>(origin + Sum(lower), keys.first, keys.last);
+        const int count = tokens ? clamp<Sum>(origin + Sum(upper) + tokens - 1, first, keys.last) - first : 0;
+        const auto relative = [&](Sum bound) { return int(clamp<Sum>(origin + bound - first, -(1 << 29), count)); };
         return {first, count, relative(lower), relative(upper)};
     }
 };

@@ -8,7 +8,7 @@ struct Batch {
     int heads, kv_heads;
     int longest;            // sequences with more queries are the forward kernel's
     int tiles, teams;       // see decode_schedule.cuh
-    u32 teams_inverse;
+    u32 tiles_inverse, teams_inverse;
 };
 
 // One for each sequence and KV head, or none.
@@ -28,6 +28,7 @@ struct Params {
     Strides q_strides, k_strides, v_strides, out_strides, k_scale_strides, v_scale_strides, new_k_strides, new_v_strides;
     Band band;
     Paging paging;
+    CacheRows k_rows, v_rows;
     Batch batch;
     Scaling scaling;
 };

@@ -1,7 +1,7 @@
 // Where a sequence's keys lie in a paged cache, and copying them into tiles.
 //
-// Rows travel by cp.async, not by TMA. Each row then has its own address and may be replaced by zeros, so every page
-// size takes the same path, and nothing outside a sequence is ever read.
+// With cp.async each row has its own address and may be replaced by zeros. So every page size takes the same path, and
+// nothing outside a sequence is ever read.
 #pragma once
 #include "attention/rows.cuh"
 #include "attention/sequences.cuh"
@@ -25,13 +25,24 @@ struct Paging {
 
     // Among its sequence's pages.
     INLINE Place place(u32 key) const {
-        const int page = divide(key, page_size, inverse);
-        return {page, int(key) - page * page_size};
+        const u32 page = divide(key, page_size, inverse);
+        return {int(page), int(key - page * page_size)};
     }
 
-    INLINE i64 offset(Place place, const Strides& strides) const {
-        return u64(lesser<u32>(place.page, pages - 1)) * strides.batch + u64(u32(place.row)) * strides.row;
-    }
+    INLINE u32 clamped(int page) const { return lesser<u32>(page, pages - 1); }
+};
+
+// Eight adjacent lanes copy a row, 16 bytes each at a time.
+INLINE u32 lane_offset() { return u32(thread_index()) % 8 * 16; }
+
+// The strides of a cache. A row's offset is a 32-bit index times `unit` bytes, which takes one shuffle and one product.
+struct CacheRows {
+    i64 head;
+    u32 page, row, unit;
+
+    INLINE u32 index(u32 page_index, u32 row_index) const { return page_index * page + row_index * row; }
+    INLINE const char* chunk_of_lane(const char* cache, int kv_head) const { return cache + kv_head * head + lane_offset(); }
+    INLINE const char* at(const char* start, u32 index) const { return start + u64(index) * unit; }
 };
 
 // Only `lengths` is never null. Without a table, sequence i is page i.
@@ -67,17 +78,16 @@ template <typename T, typename Tile> INLINE u32 landing_place(Tile tile, int row
     return tile.at(row, column + (TO_WIDEN ? column / 64 % 2 * 8 : 0));
 }
 
-// By eight adjacent lanes. Of the tile's first PADDED columns, those from COLUMNS on become zero.
+// `from` includes the lane's offset. Of the tile's first PADDED columns, those from COLUMNS on become zero.
 template <typename T, int COLUMNS, int PADDED = COLUMNS, typename Tile>
 INLINE void copy_row(Tile tile, int row, const char* from, bool present, Eviction eviction) {
     constexpr int CHUNK = 16 / sizeof(T);
-    const u32 own = u32(thread_index()) % 8 * CHUNK, to = landing_place<T>(tile, row, own);
+    const u32 own = lane_offset() / sizeof(T), to = landing_place<T>(tile, row, own);
 #pragma unroll
     for (int first = 0; first < PADDED; first += 8 * CHUNK) {
         const int column = first + own;
         if (first + 8 * CHUNK <= PADDED || column < PADDED)
-            copy_or_clear_async(to + first / Tile::PANEL_COLUMNS * Tile::PANEL_BYTES,
-                                from + own * sizeof(T) + first * sizeof(T),
+            copy_or_clear_async(to + first / Tile::PANEL_COLUMNS * Tile::PANEL_BYTES, from + first * sizeof(T),
                                 present && (COLUMNS == PADDED || column < COLUMNS), eviction);
     }
 }

@@ -26,5 +26,11 @@ struct Rows {
         low = offset / 16 % MAP_ROWS, high = offset >> 34;
     }
 
+    INLINE Rows of_lane(int lane) const {
+        Rows rows = *this;
+        rows.first = shuffle(first, lane), rows.low = shuffle(low, lane), rows.high = shuffle(high, lane);
+        return rows;
+    }
+
     INLINE Coordinates at(int column, int row) const { return {column, 0, first + row, low, high}; }
 };

@@ -10,6 +10,7 @@ struct Shape {
     int sequences, q_rows, k_rows;  // rows of one batch entry, or of the whole of a packed tensor
     int heads, group;               // query heads, and how many share a KV head
     int final_keys, final_tiles;    // the final units hold at most these keys, and about these tiles
+    int skipped;                    // packed sequences of at most this many rows are another kernel's
 };
 
 // A tile: consecutive tokens of PACK heads, from this row and head on.
@@ -17,16 +18,17 @@ struct alignas(16) Work {
     int batch, head, row;
     int tokens;  // that hold a query; negative once no work is left
     int stored;  // that the tile must write
-    int kv_head;
+    int sequence, kv_head;
     VisibleKeys keys;
 
     INLINE bool exists() const { return tokens >= 0; }
 };
 
 // For a whole warp, which must ask for rising numbers.
-template <int TOKENS, int PACK> struct Schedule {
+template <int TOKENS, int PACK, typename Keys> struct Schedule {
     const Shape& shape;
-    const Sequences &queries, &keys;
+    const Sequences& queries;
+    const Keys& keys;
     const Band& band;
     // Packed sequences are searched 32 at a time: from `base` on, with `before` tiles of a unit ahead of them.
     int base = -33;
@@ -61,7 +63,8 @@ template <int TOKENS, int PACK> struct Schedule {
         const Span k = keys.span(sequence + batch, shape.sequences, shape.k_rows);
         const int row = q.begin + token, tokens = clamp(q.last - row, 0, TOKENS);
         const int kv_head = u32(head) / shape.group;
-        return {batch, head, row, tokens, lesser(q.end - row, TOKENS), kv_head, band.visible(q, k, token, tokens)};
+        const VisibleKeys visible = band.visible(q, k, token, tokens);
+        return {batch, head, row, tokens, lesser(q.end - row, TOKENS), sequence + batch, kv_head, visible};
     }
 
 private:
@@ -71,7 +74,7 @@ private:
         before = shuffle(through, 31), through = 0;
         if (base + lane <= shape.sequences) {
             const Span span = queries.span(base + lane, shape.sequences, shape.q_rows);
-            through = ceil_div(span.end - span.begin, TOKENS);
+            if (span.end - span.begin > shape.skipped) through = ceil_div(span.end - span.begin, TOKENS);
         }
 #pragma unroll
         for (int distance = 1; distance < 32; distance *= 2) {

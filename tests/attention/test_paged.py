@@ -29,7 +29,7 @@ def test_one_sequence_over_many_teams(device, use_sms):
     check(cached(device, [5000], heads=2, kv_heads=1))
 
 
-@pytest.mark.parametrize("tokens", [3, 33, 70])
+@pytest.mark.parametrize("tokens", [3, 9, 20, 33])
 @pytest.mark.parametrize("mask", [{}, {"causal": True}, {"causal": True, "window": (140, 0)}, {"window": (3, 2)}])
 def test_several_queries(device, tokens, mask):
     check(cached(device, [400, 2, 70], tokens), **mask)
@@ -38,6 +38,48 @@ def test_several_queries(device, tokens, mask):
 @pytest.mark.parametrize("tokens", [[1, 150, 0, 4, 1], [2, 2, 2, 2, 2], [0, 0, 1, 0, 0]])
 def test_mixed_batches(device, tokens):
     check(cached(device, [300, 290, 50, 3, 0], tokens), causal=True)
+
+
+def kernel_names(call, **options):
+    plan = jitkern.plan(jitkern.paged_attention, **call, **options)
+    return [kernel.name.removeprefix("attention_") for kernel in plan.kernels]
+
+
+@pytest.mark.parametrize(
+    ("page", "mask"),
+    [
+        (1, {"causal": True}),
+        (16, {"causal": True, "window": (70, 0)}),
+        (48, {}),
+        (64, {"causal": True}),
+        (None, {"causal": True}),
+    ],
+)
+def test_prefill(device, use_sms, page, mask):
+    use_sms(2)
+    call = cached(device, [600, 0, 30], 100, page=page, room=100)
+    new = fresh(call)
+    assert kernel_names(call, **new, **mask)[-1] == "forward"
+    check(call, **new, **mask)
+    check(call, **new, k_starts=integers([7, 0, 130], device), **mask)
+
+
+def test_prefill_beside_decode(device, use_sms):
+    use_sms(3)
+    tokens = [1, 65, 0, 64, 1, 200]
+    call = cached(device, [500, 0, 9, 70, 0, 40], [*tokens, 70], kv_heads=1, heads=2, dim=72, v_dim=40, room=200)
+    call["cu_seqlens_q"] = offsets(tokens, device)
+    options = {"causal": True, "sinks": randn(2, dtype=torch.float32, device=device), **fresh(call)}
+    assert kernel_names(call, **options) == ["append", "reset", "forward", "decode", "decode_merge"]
+    check(call, **options)
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, E4M3])
+def test_more_rows_than_a_team_holds(device, use_sms, cache_dtype):
+    use_sms(12)
+    call = cached(device, [420], 70, kv_heads=1, cache_dtype=cache_dtype)
+    assert kernel_names(call) == ["decode", "decode_merge"]
+    check(call, causal=True)
 
 
 def test_rows_outside_all_sequences_come_back_zero(device):

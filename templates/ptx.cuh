@@ -108,11 +108,12 @@ INLINE void add_global(Float4* address, Float4 value) {
 INLINE void raise_counter(u32* counter) {
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
+// For a whole warp, since ptxas gives up uniform registers around a lane that spins alone.
 INLINE void wait_for_counter(const u32* counter, u32 least) {
 #ifdef BOUNDED_WAITS
     const i64 deadline = clock64() + (1ll << 32);
 #endif
-    for (u32 seen = 0; seen < least;) {
+    for (u32 seen = 0; ballot(seen < least);) {
         asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
 #ifdef BOUNDED_WAITS
         if (clock64() > deadline) __trap();
@@ -243,6 +244,9 @@ INLINE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: 
 
 // Makes this thread's shared-memory writes visible to TMA and wgmma. A barrier must follow.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The same for the writes of other threads, by one that has waited for them on a barrier and starts the copy itself.
+INLINE void fence_async_proxy_for_others(u32 /*address*/, int /*bytes*/) { fence_async_proxy(); }
 
 // ---- Tensor cores
 

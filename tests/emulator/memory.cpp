@@ -308,3 +308,9 @@ void fence_async_proxy() {
         if (Chunk& chunk = self->block->chunks[i]; chunk.unfenced_writer == self) chunk = {++now};
     self->unfenced_chunks.clear();
 }
+
+void fence_async_proxy_for_others(u32 address, int bytes) {
+    const u32 offset = offset_of(address, bytes, CHUNK_BYTES);
+    for (u32 i = offset / CHUNK_BYTES; i * CHUNK_BYTES < offset + bytes; ++i)
+        if (Chunk& chunk = self->block->chunks[i]; chunk.unfenced_writer) chunk = {++now};
+}

@@ -155,6 +155,7 @@ template <int PENDING> void tma_wait_written() { emulator::tma_wait_read(PENDING
 inline void fence_async_global() {}
 template <int PENDING> void tma_wait_read() { emulator::tma_wait_read(PENDING); }
 void fence_async_proxy();
+void fence_async_proxy_for_others(u32 address, int bytes);
 
 // ---- Tensor cores
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, decode, host, measure, timing
+from benchmarks import attention, attention_backward, decode, host, measure, timing
 from benchmarks.case import OURS, Workload, workloads
 from benchmarks.report import Row, Table, summarise, summary_table
 
@@ -21,6 +21,8 @@ HOST_SUITES = {
     "first_call": host.first_calls,
     "attention_shapes": attention.other_shapes,
     "attention_host": attention.host_costs,
+    "backward_shapes": attention_backward.other_shapes,
+    "determinism": attention_backward.determinism,
     "decode_shapes": decode.other_shapes,
 }
 

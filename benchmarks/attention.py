@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import jitkern
-from benchmarks import timing
+from benchmarks import attention_backward, timing
 from benchmarks.case import Case, Trial, check_close
 from benchmarks.host import Figures
 from jitkern.reference import attention as reference
@@ -41,8 +41,7 @@ OTHER_SHAPES = (
 
 
 def attention(direction: str, **shape: Any) -> Case:
-    case = batched(**shape)
-    return case if direction == "fwd" else case._replace(contenders={})
+    return (batched if direction == "fwd" else attention_backward.batched)(**shape)
 
 
 def batched(
@@ -91,6 +90,8 @@ def batched(
 
 
 def varlen(direction: str, lengths: Sequence[int], heads: int, kv_heads: int, dim: int, causal: bool) -> Case:
+    if direction == "bwd":
+        return attention_backward.varlen(lengths, heads, kv_heads, dim, causal)
     edges = [0, *accumulate(lengths)]
     longest = lengths.index(max(lengths))
     rows = slice(edges[longest], edges[longest + 1])
@@ -113,8 +114,7 @@ def varlen(direction: str, lengths: Sequence[int], heads: int, kv_heads: int, di
     def flash(operands: Any) -> Trial:
         return trial(lambda: _flash(operands[:3], operands[3], max(lengths), causal, None), operands)
 
-    contenders = {"jitkern": ours, "fa2": flash} if direction == "fwd" else {}
-    return Case(4 * edges[-1] * (heads + kv_heads) * dim, inputs, contenders)
+    return Case(4 * edges[-1] * (heads + kv_heads) * dim, inputs, {"jitkern": ours, "fa2": flash})
 
 
 def other_shapes() -> Figures:

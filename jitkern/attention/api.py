@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
+from jitkern.attention.autograd import Attention
 from jitkern.attention.call import Call, Shortcut, kernel_call, layout, reference_call, shortcut_for
 from jitkern.attention.forward import plan_forward
 from jitkern.attention.forward_config import Config
 from jitkern.attention.mask import Window
 from jitkern.attention.problem import Options, Problem, describe
 from jitkern.attention.sequences import Bounds
+from jitkern.gemm.autograd import refuse_gradients
 from jitkern.runtime.arguments import check_tensor, check_writable
 from jitkern.runtime.device import resolve
 from jitkern.runtime.launch import bind
@@ -21,7 +23,7 @@ from jitkern.runtime.settings import settings, warm_key
 
 Tensor = torch.Tensor
 
-_calls: Memo[tuple[Call, Shortcut | None]] = Memo()
+_calls: Memo[tuple[Call, Shortcut | None, bool]] = Memo()
 _shortcuts: Memo[Shortcut] = Memo()  # the last one used for each pair of shapes
 
 
@@ -52,7 +54,7 @@ def attention(
     A sequence's queries are its rows [:q_lengths], and its keys are its rows [k_starts:k_lengths].
     The causal mask and the inclusive `window=(left, right)` align the last query with the last key, unless `q_offset`
     names the key that query 0 aligns with. A query that sees no key gives zeros, and an LSE of -inf.
-    The result always repeats bit for bit; `deterministic` concerns gradients.
+    The result always repeats bit for bit, and with `deterministic` so do the gradients for q, k, v and `sinks`.
     """
     window = (*window,) if isinstance(window, list) else window
     scalars = (causal, scale, window, softcap, q_offset, return_lse, warm_key())
@@ -67,16 +69,23 @@ def attention(
         if shortcut is not None and (found := shortcut(q, k, v)) is not None:
             return found
 
+    tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v, sinks, out))
     others = tuple([tensor is None or signature(tensor) for tensor in (out, *extras)])
-    key = (signature(q), signature(k), signature(v), others, scalars)
+    key = (signature(q), signature(k), signature(v), others, scalars, tracked)
     try:
-        call, shortcut = _calls[key]
+        call, shortcut, on_device = _calls[key]
     except (KeyError, TypeError):
-        options = Options(causal, scale, window, softcap, q_offset)
-        call, shortcut = _calls.remember(key, _prepare(q, k, v, out, extras, options, return_lse))
+        prepared = _prepare(q, k, v, out, extras, Options(*scalars[:5]), return_lse or tracked)
+        call, shortcut, on_device = _calls.remember(key, prepared)
     if shortcut is not None:
         _shortcuts.remember((q.shape, k.shape, scalars), shortcut)
-    result = call(q, k, v, out, workspace, extras)
+    if not (tracked and on_device):  # the reference is plain torch, which autograd follows by itself
+        result = call(q, k, v, out, workspace, extras)
+    elif out is None:
+        options = dict(zip(Options._fields, scalars, strict=False), deterministic=deterministic)
+        result = Attention.apply(call, workspace, options, q, k, v, *extras)
+    else:
+        raise refuse_gradients("attention with out=")
     return result if return_lse else result[0]
 
 
@@ -111,7 +120,8 @@ def _validate(
 
 def _prepare(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, extras: tuple[Any, ...], options: Options, return_lse: bool
-) -> tuple[Call, Shortcut | None]:
+) -> tuple[Call, Shortcut | None, bool]:
+    """The call, its shortcut if it has one, and whether it runs a kernel."""
     problem = _validate(q, k, v, out, extras[0] if extras else None, Bounds(*extras[1:]), options)
     record("attention", problem)
     device, target = resolve("attention", q.device)
@@ -123,15 +133,15 @@ def _prepare(
         launches = [bind(launch, device) for launch in plan.launches]
         call = kernel_call(problem, launches, plan.workspace, placed, q.device, return_lse)
         if len(launches) == 1 and out is None and not (extras or return_lse or any(placed.copied)):
-            return call, shortcut_for(problem, launches[0], q, k, v)
+            return call, shortcut_for(problem, launches[0], q, k, v), True
     if not settings().check or q.is_meta:
-        return call, None
+        return call, None, device is not None
 
     def checked(*arguments: Any) -> tuple[Tensor, Any]:
         Bounds(*arguments[-1][1:]).check_values(problem.q_rows, problem.k_rows)
         return call(*arguments)
 
-    return checked, None
+    return checked, None, device is not None
 
 
 declare_operation("attention", config=Config)

@@ -10,7 +10,6 @@ from jitkern.attention.forward import stored_columns
 from jitkern.attention.problem import Options, Problem
 from jitkern.attention.rows import Strides, dense_strides, strides_in_place
 from jitkern.attention.sequences import Bounds
-from jitkern.errors import JitkernError
 from jitkern.reference import attention as reference
 from jitkern.runtime.arguments import check_disjoint
 from jitkern.runtime.integers import round_up
@@ -26,25 +25,29 @@ Call = Callable[[Tensor, Tensor, Tensor, Any, Any, tuple[Any, ...]], tuple[Tenso
 # Takes q, k and v alone, and gives out, or None for any call in doubt, which the general path then makes or refuses.
 Shortcut = Callable[[Any, Any, Any], Tensor | None]
 
-_EXTRAS = ("sinks", *Bounds._fields)
+EXTRAS = ("sinks", *Bounds._fields)
 
 
 class Layout(NamedTuple):
-    """The strides of q, k, v and out as the kernel meets them, and which of the four go through a copy."""
+    """The strides of some tensors as a kernel meets them, and which of them go through a copy."""
 
     strides: tuple[Strides, ...]
     copied: tuple[bool, ...]
 
 
-def layout(problem: Problem, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Layout:
-    dtype, v_dim = problem.variant.dtype, problem.variant.v_dim
+def input_layout(*tensors: Tensor) -> Layout:
     strides, copied = [], []
-    for tensor in q, k, v:
-        own = None if dtype == torch.float32 else strides_in_place(tensor)
-        strides.append(own or dense_strides(tensor, 2 * stored_columns(dtype, tensor.shape[-1])))
+    for tensor in tensors:
+        own = None if tensor.dtype == torch.float32 else strides_in_place(tensor)
+        strides.append(own or dense_strides(tensor, 2 * stored_columns(tensor.dtype, tensor.shape[-1])))
         copied.append(own is None)
+    return Layout(tuple(strides), tuple(copied))
+
+
+def layout(problem: Problem, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Layout:
+    (strides, copied), v_dim = input_layout(q, k, v), problem.variant.v_dim
     own = None if out is None else strides_in_place(out)
-    out_strides = own or dense_strides(q, round_up(v_dim, 8) * dtype.itemsize)
+    out_strides = own or dense_strides(q, round_up(v_dim, 8) * q.itemsize)
     return Layout((*strides, out_strides), (*copied, v_dim % 8 > 0 if out is None else own is None))
 
 
@@ -52,7 +55,7 @@ def reference_call(options: Options) -> Call:
     def call(q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]) -> tuple[Tensor, Any]:
         if out is not None:
             _check_apart(out, q, k, v, *extras)
-        result, lse = reference.attention(q, k, v, **options._asdict(), **dict(zip(_EXTRAS, extras, strict=False)))
+        result, lse = reference.attention(q, k, v, **options._asdict(), **dict(zip(EXTRAS, extras, strict=False)))
         return result if out is None else out.copy_(result), lse
 
     return call
@@ -85,13 +88,11 @@ def kernel_call(
     copied, copies_inputs, copies_out = placed.copied, any(placed.copied[:3]), placed.copied[3]
 
     def call(q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]) -> tuple[Tensor, Any]:
-        if q.requires_grad or k.requires_grad or v.requires_grad or out is not None or extras:
-            _refuse_gradient(q, k, v, out, *extras[:1])
         if out is not None:
             _check_apart(out, q, k, v, *extras)
             increment_version(out)
         if copies_inputs:
-            q, k, v = [_readable(x) if copy else x for x, copy in zip((q, k, v), copied, strict=False)]
+            q, k, v = [readable(x) if copy else x for x, copy in zip((q, k, v), copied, strict=False)]
         result = torch.empty_strided(shape, strides, dtype=dtype, device=where) if out is None or copies_out else out
         lse = torch.empty(*lse_shape, dtype=torch.float32, device=where) if return_lse else None
         counter = scratch.obtain(where, workspace) if scratch else None
@@ -125,21 +126,11 @@ def _dense_output(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return shape, (problem.q_rows * row, row, columns, 1)[-len(shape) :]
 
 
-def _refuse_gradient(*tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                raise JitkernError(
-                    "attention's kernels have no backward pass yet, but an argument requires grad; "
-                    "use torch.no_grad(), or JITKERN_KERNEL=attention=reference"
-                )
-
-
 def _check_apart(out: Tensor, *inputs: Tensor | None) -> None:
-    check_disjoint("out", out, dict(zip(("q", "k", "v", *_EXTRAS), inputs, strict=False)))
+    check_disjoint("out", out, dict(zip(("q", "k", "v", *EXTRAS), inputs, strict=False)))
 
 
-def _readable(tensor: Tensor) -> Tensor:
+def readable(tensor: Tensor) -> Tensor:
     """A dense copy that TMA can read, padded with zeros. float32 becomes its bfloat16 rounding beside the rest."""
     *outer, dim = tensor.shape
     columns = stored_columns(tensor.dtype, dim)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from jitkern.attention.autograd import Merge
 from jitkern.attention.problem import DTYPES
 from jitkern.errors import JitkernError
 from jitkern.reference import attention as reference
@@ -102,10 +103,8 @@ def _prepare(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Call:
     def call(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         parts = [tensor for pair in zip(outs, lses, strict=True) for tensor in pair]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in parts):
-            raise JitkernError(
-                "merge_attention's kernel has no backward pass yet, but an argument requires grad; "
-                "use torch.no_grad(), or JITKERN_KERNEL=merge_attention=reference"
-            )
+            merged: tuple[Tensor, Tensor] = Merge.apply(call, *parts)
+            return merged
         out, lse = outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
         dense = [out, lse, *map(_dense, parts)]
         launch(tuple([tensor.data_ptr() for tensor in dense]))

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import jitkern
 from tests.attention.oracle import assert_right, batched, integers, packed
-from tests.support import assert_within, guarded
+from tests.support import assert_within, guarded, randn
 
 Q, K, V = (torch.zeros(2, length, heads, 16, dtype=torch.bfloat16) for length, heads in ((5, 4), (7, 2), (7, 2)))
 EDGES = integers([0, 2, 5], "cpu")
@@ -70,18 +70,21 @@ def test_a_warm_call_notices_other_tensors_of_the_same_shapes(device):
         jitkern.attention(q, k, v.half())
     with torch.no_grad():
         jitkern.attention(q.requires_grad_(), k, v)
-    with pytest.raises(jitkern.JitkernError, match="requires grad"):
-        jitkern.attention(q, k, v)
+    assert jitkern.attention(q, k, v).requires_grad
 
 
-@pytest.mark.parametrize("index", range(4))
-def test_the_kernel_refuses_to_drop_a_gradient(device, index):
-    *tensors, sinks = arguments = [*batched(device, 1, 8, 8), torch.zeros(1, device=device)]
+@pytest.mark.parametrize("index", range(5))
+def test_out_refuses_to_drop_a_gradient(device, index):
+    *tensors, sinks, out = arguments = [
+        *batched(device, 1, 8, 8),
+        torch.zeros(1, device=device),
+        randn(1, 8, 1, 64, device=device),
+    ]
     arguments[index].requires_grad_()
     with torch.no_grad():
-        jitkern.attention(*tensors, sinks=sinks)
-    with pytest.raises(jitkern.JitkernError, match="requires grad"):
-        jitkern.attention(*tensors, sinks=sinks)
+        jitkern.attention(*tensors, sinks=sinks, out=out)
+    with pytest.raises(jitkern.JitkernError, match="attention with out= has no gradient"):
+        jitkern.attention(*tensors, sinks=sinks, out=out)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_no_rows(device):
     assert_merged([randn(0, 2, 8, device=device)] * 2, [randn(2, 0, dtype=torch.float32, device=device)] * 2)
 
 
-def test_bad_parts_and_gradients_are_refused(device):
+def test_bad_parts_are_refused(device):
     out, lse = randn(5, 2, 64, device=device), randn(2, 5, dtype=torch.float32, device=device)
     for outs, lses, message in [
         ([], [], "equally many and not empty"),
@@ -59,7 +59,6 @@ def test_bad_parts_and_gradients_are_refused(device):
         ([out, out[:4]], [lse, lse], r"outs\[1\] must have shape"),
         ([out], [lse.T], r"lses\[0\] must have shape \[2, 5\]"),
         ([out] * 257, [lse] * 257, "past the limit of 256"),
-        ([out], [lse.clone().requires_grad_()], "requires grad"),
     ]:
         with pytest.raises(jitkern.JitkernError, match=message):
             jitkern.merge_attention(outs, lses)

@@ -1,0 +1,203 @@
+"""From a backward problem to its two launches and its workspace."""
+
+from dataclasses import replace
+from functools import cache, lru_cache
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from jitkern.attention.backward_config import STRIP_ROWS, Config, choose
+from jitkern.attention.forward import stored_columns
+from jitkern.attention.mask import Band
+from jitkern.attention.problem import Problem, Variant
+from jitkern.attention.rows import Strides, rows_map
+from jitkern.attention.softmax import Scaling, Score
+from jitkern.runtime.device import Target
+from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit, round_up
+from jitkern.runtime.kernel import Constant, Kernel
+from jitkern.runtime.launch import Launch
+from jitkern.runtime.parameters import Float32, Int32, Int64, Parameters
+from jitkern.runtime.plan import Plan
+from jitkern.runtime.settings import logger
+from jitkern.runtime.tensor_map import TensorMap
+from jitkern.runtime.wgmma import Wgmma
+from jitkern.runtime.workspace import Workspace
+
+# A call's addresses, in the order that its launches take them. NULL is for the starts that queries never have.
+Q, K, V, DOUT, OUT, LSE, DLSE, DQ, DK, DV, DELTA, REGIONS, COUNTERS, SUMS, NULL = range(15)
+CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, K_LENGTHS, K_STARTS = range(15, 20)
+SCRATCH = ("delta", "regions", "counters", "sums")
+
+_MAP_SLOTS = (Q, K, V, DOUT, DQ, DK, DV)
+_POINTER_SLOTS = (DQ, DK, DV, LSE, DELTA, REGIONS, COUNTERS, SUMS)
+_BOUND_SLOTS = (CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
+_PREPARE_SLOTS = (OUT, DOUT, DLSE, DELTA, REGIONS, COUNTERS, DQ, DK, DV, *_BOUND_SLOTS)
+
+_REGION_BYTES = 32
+_PREPARE_THREADS, _MOST_PREPARE_BLOCKS = 256, 2**20
+
+
+class Sizes(NamedTuple):
+    """Mirrors region.cuh."""
+
+    sequences: Int32
+    q_rows: Int32
+    k_rows: Int32
+    heads: Int32
+    kv_heads: Int32
+    packed: Int32
+
+
+class Extents(NamedTuple):
+    """Mirrors backward_prepare.cu."""
+
+    counters: Int64
+    dq_words: Int64
+    dk_words: Int64
+    dv_words: Int64
+
+
+class Order(NamedTuple):
+    """Mirrors backward_layout.cuh."""
+
+    strips: Int64
+    splits: Int32
+    abreast: Int32
+    final_abreast: Int32
+    reversed: Int32
+    strict: Int32
+    scale: Float32
+
+
+_PARAMETERS = Parameters(len(_MAP_SLOTS), len(_POINTER_SLOTS), (*[Strides] * 7, Order, Sizes, Scaling))
+_PREPARE_PARAMETERS = Parameters(0, len(_PREPARE_SLOTS), (Strides, Strides, Band, Extents, Sizes))
+
+
+def gradient_shapes(problem: Problem, splits: int = 1) -> list[tuple[int, ...]]:
+    """Of the dense dQ, dK and dV that the kernels write. Rows are padded to 16 bytes, and each split has its own."""
+    batch, dim, v_dim = problem.lse_shape[:-2], round_up(problem.variant.dim, 8), round_up(problem.variant.v_dim, 8)
+    keys = (*batch, problem.k_rows, problem.kv_heads * splits)
+    return [(*batch, problem.q_rows, problem.heads, dim), (*keys, dim), (*keys, v_dim)]
+
+
+def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic: bool, target: Target) -> Plan:
+    """`strides` are those of q, k, v, dout and out as the kernels meet them."""
+    if not (problem.tokens and problem.heads):
+        return Plan("attention_backward", problem)
+    variant, config = problem.variant, choose(problem, target)
+    shapes, size = gradient_shapes(problem, config.splits), variant.dtype.itemsize
+
+    # Each sequence may end in a partial strip. A tile that sees one block of keys needs no sums.
+    strips = problem.tokens * config.pack // STRIP_ROWS + problem.sequences + 1
+    summed = strips * problem.heads // config.pack if problem.k_rows > config.block_n else 0
+    counters = 1 + summed
+    regions = {
+        "delta": 4 * problem.tokens * problem.heads,
+        "regions": _REGION_BYTES * problem.sequences,
+        "counters": 4 * counters,
+        "sums": 4 * summed * STRIP_ROWS * config.columns(variant)[0],
+    }
+    if config.splits > 1:
+        regions |= {"dk": prod(shapes[1]) * size, "dv": prod(shapes[2]) * size}
+    workspace = Workspace(regions)
+
+    check_limit("q's length times its heads for each KV head", problem.q_rows * problem.group, INT32_MAX // 2)
+    sizes = Sizes(problem.sequences, problem.q_rows, problem.k_rows, problem.heads, problem.kv_heads, problem.packed)
+    gradients = [Strides(prod(shape[-3:]) * size, prod(shape[-2:]) * size, shape[-1] * size) for shape in shapes]
+    q, k, v, dout, out = strides
+
+    prepare = _prepare_kernel(element_type(variant.dtype), size // 2, round_up(variant.v_dim, 8))
+    warps = ceil_div(problem.q_rows, _prepare_rows(variant.v_dim)) * prod(problem.lse_shape[:-1])
+    blocks = min(max(ceil_div(32 * warps, _PREPARE_THREADS), target.sms), _MOST_PREPARE_BLOCKS)
+    extents = Extents(counters, *[each.row // 16 for each in gradients])
+    launches = [Launch(prepare, blocks, _PREPARE_SLOTS, (), (out, dout, problem.band, extents, sizes))]
+
+    blocks = ceil_div(problem.k_rows, config.block_n)
+    blocks = min(blocks + problem.sequences, problem.k_rows) if problem.packed else blocks * problem.sequences
+    if check_limit("the number of blocks of keys", (blocks := blocks * problem.kv_heads * config.splits), INT32_MAX):
+        operands = (q, k, v, dout, *gradients)
+        kernel, maps = _length_free(variant, replace(config, splits=1), *[each[1:] for each in operands])
+        fixed = deterministic or bool(config.fixed)
+        order = Order(
+            strips, config.splits, config.abreast, config.final, config.reversed, fixed, problem.scaling.scale
+        )
+        records = (*operands, order, sizes, problem.scaling)
+        launches.append(Launch(kernel, min(blocks, target.sms), _MAP_SLOTS + _POINTER_SLOTS, maps, records))
+    return Plan("attention_backward", problem, config, tuple(launches), workspace)
+
+
+@lru_cache(maxsize=4096)
+def _length_free(variant: Variant, config: Config, *strides: tuple[int, ...]) -> tuple[Kernel, tuple[TensorMap, ...]]:
+    """The kernel and its maps, from the row and head strides of q, k, v, dout, dq, dk and dv."""
+    qk, v = stored_columns(variant.dtype, variant.dim), stored_columns(variant.dtype, variant.v_dim)
+    queries, keys = (config.block_m // config.pack, config.pack), (config.block_n, 1)
+    strip = (STRIP_ROWS // config.pack, config.pack)
+    shapes = (qk, *queries), (qk, *keys), (v, *keys), (v, *queries), (qk, *strip), (qk, *keys), (v, *keys)
+    element = element_type(variant.dtype)
+    maps = tuple(rows_map(element, *shape, *pair) for shape, pair in zip(shapes, strides, strict=True))
+    return _kernel(variant._replace(windowed=False, sink_dtype=element), config), maps
+
+
+@cache
+def _kernel(variant: Variant, config: Config) -> Kernel:
+    element, dim, v_dim = element_type(variant.dtype), round_up(variant.dim, 8), round_up(variant.v_dim, 8)
+    qk_columns, v_columns = config.columns(variant)
+    constants: dict[str, Constant] = {
+        "Element": element,
+        "PARTS": variant.dtype.itemsize // 2,
+        "DIM": dim,
+        "V_DIM": v_dim,
+        "QK_COLUMNS": qk_columns,
+        "V_COLUMNS": v_columns,
+        "SCORE": variant.score,
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "PACK": config.pack,
+        "Q_STAGES": config.q_stages,
+        "DOUT_STAGES": config.dout_stages,
+        "STEP_STAGES": config.steps,
+        "SCORE_TILES": config.score_tiles,
+        "PARCEL_BYTES": config.parcel_bytes(variant),
+        "NARROW": config.family == "narrow",
+        "HOLD": config.hold,
+        "DIRECT": config.direct,
+        "AHEAD": 0 if variant.score == Score.capped else config.ahead,
+        "LATE_FENCE": config.late_fence,
+        "EARLY": config.early,
+        "PREFETCH": config.prefetch,
+    }
+    widths = {config.block_m, dim, v_dim} if config.family == "narrow" else {config.block_n // 2, config.block_n}
+    logger.info("attention_backward: %s for %s", config, variant)
+    return Kernel(
+        f"attention_backward_{config.family}",
+        f"attention/backward_{config.family}.cu",
+        constants,
+        _PARAMETERS,
+        threads=384,
+        shared_bytes=config.shared_bytes(variant),
+        wgmmas=tuple(Wgmma(n, element, element) for n in sorted({64, *widths})),
+    )
+
+
+def _prepare_rows(v_dim: int) -> int:
+    """The rows whose deltas one warp computes."""
+    return 4 if v_dim > 128 else 8 if v_dim > 64 else 16
+
+
+@cache
+def _prepare_kernel(element: torch.dtype, parts: int, v_dim: int) -> Kernel:
+    constants: dict[str, Constant] = {"Element": element, "PARTS": parts, "V_DIM": v_dim, "ROWS": _prepare_rows(v_dim)}
+    return Kernel(
+        "attention_backward_prepare",
+        "attention/backward_prepare.cu",
+        constants,
+        _PREPARE_PARAMETERS,
+        _PREPARE_THREADS,
+        shared_bytes=4 * _PREPARE_THREADS,
+        resident_blocks=4 // parts,
+    )
+
+
+def element_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == torch.float32 else dtype

@@ -1,0 +1,113 @@
+"""The backward kernels' configs: which are legal for a variant, and which to take for a problem."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+from jitkern.attention.problem import Problem, Variant
+from jitkern.attention.rows import PANEL_COLUMNS
+from jitkern.runtime.device import Target
+from jitkern.runtime.integers import ceil_div, round_up
+from jitkern.runtime.kernel import MAX_SHARED_BYTES
+from jitkern.runtime.selection import Selection
+
+FAMILIES = ("narrow", "wide")
+STRIP_ROWS = 16
+
+_BARRIER_BYTES = 256
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
+
+# Of a consumer's 232 registers, those that the wide kernel can give to dK, dV and two tiles of scores.
+_WIDE_REGISTERS = 200
+
+# For choosing splits: a step, what a block of keys costs besides, and summing the copies of dK and dV.
+_STEP_MICROSECONDS, _BLOCK_MICROSECONDS, _SUM_MICROSECONDS, _BYTES_PER_MICROSECOND = 2.0, 2.0, 6.0, 2e6
+
+
+@dataclass(frozen=True)
+class Config:
+    family: str
+    block_m: int
+    block_n: int
+    q_stages: int
+    dout_stages: int
+    pack: int = 1
+    splits: int = 1
+    steps: int = 4
+    early: int = 0
+    staged: int = 8
+    hold: int = 1
+    direct: int = 0
+    ahead: int = 4
+    late_fence: int = 1
+    score_tiles: int = 2
+    prefetch: int = 1
+    abreast: int = 132
+    final: int = 264
+    reversed: int = 0
+    fixed: int = 0
+
+    def columns(self, variant: Variant) -> tuple[int, int]:
+        """Of the tiles of q and k, and of those of v and dout."""
+        qk, v = (round_up(dim, PANEL_COLUMNS) for dim in (variant.dim, variant.v_dim))
+        return (max(qk, v),) * 2 if self.family == "narrow" else (qk, v)
+
+    def parcel_bytes(self, variant: Variant) -> int:
+        """Half of the outbox. The wide kernel takes what memory is left, in runs of 512 bytes for each warp."""
+        if self.family == "narrow":
+            return 32768
+        return 2048 * max(0, min((MAX_SHARED_BYTES - self._bytes_besides_outbox(variant)) // 4096, self.staged))
+
+    def shared_bytes(self, variant: Variant) -> int:
+        return self._bytes_besides_outbox(variant) + 2 * self.parcel_bytes(variant)
+
+    def _bytes_besides_outbox(self, variant: Variant) -> int:
+        qk, v = self.columns(variant)
+        queries = self.block_m * (self.q_stages * qk + self.dout_stages * v)
+        tiles = (queries + self.block_n * (qk + v + self.score_tiles * self.block_m)) * variant.dtype.itemsize
+        return tiles + self.steps * (64 + 8 * self.block_m) + 4 * self.block_m + _BARRIER_BYTES
+
+
+@lru_cache(maxsize=256)
+def legal_configs(variant: Variant, group: int) -> list[Config]:
+    """The one enumerator, behind the choice, JITKERN_KERNEL and the tests. The best tile and pack come first."""
+    widest, tiles = max(variant.dim, variant.v_dim), []
+    if widest <= 128 and variant.dtype.itemsize == 2:
+        tiles.append(Config("narrow", 128 if widest <= 64 else 64, 128, 2, 2, score_tiles=1 + (widest > 64)))
+    held = ceil_div(ceil_div(variant.dim, PANEL_COLUMNS) + ceil_div(variant.v_dim, PANEL_COLUMNS), 2)
+    for block_n in 96, 80, 64, 48, 32:
+        if block_n * (held + variant.dtype.itemsize // 2) // 2 <= _WIDE_REGISTERS:
+            rings = (Config("wide", 64, block_n, *stages, early=1) for stages in ((2, 2), (2, 1), (1, 1)))
+            tiles += [ring for ring in rings if ring.shared_bytes(variant) <= MAX_SHARED_BYTES][:1]
+    packs = [pack for pack in (STRIP_ROWS, 8, 4, 2, 1) if group % pack == 0]
+    return [replace(tile, pack=pack, splits=splits) for tile, pack, splits in product(tiles, packs, _SPLITS)]
+
+
+def choose(problem: Problem, target: Target) -> Config:
+    """Only the splits depend on the lengths, and they are not compiled in."""
+    configs = _shortlist(problem.variant, problem.group, target.selection)
+    tile, count = configs[0], max(problem.sequences, 1) if problem.packed else 1
+    queries, keys = ceil_div(problem.q_rows, count), ceil_div(problem.k_rows, count)
+    blocks = problem.sequences * problem.kv_heads * ceil_div(keys, tile.block_n)
+    if problem.variant.windowed:
+        queries = min(queries, max(problem.band.upper - problem.band.lower, 0) + tile.block_n)
+    steps = ceil_div(queries * tile.pack, tile.block_m) * problem.group // tile.pack
+    triangle = problem.band.has_upper and not problem.variant.windowed
+    share = 1 - min(queries, keys) / 2 / max(queries, 1) if triangle else 1
+    copy_bytes = blocks * tile.block_n * (problem.variant.dim + problem.variant.v_dim) * problem.variant.dtype.itemsize
+
+    def microseconds(config: Config) -> float:
+        longest, waves = ceil_div(steps, config.splits) * _STEP_MICROSECONDS, blocks * config.splits / target.sms
+        if not (triangle or problem.packed):
+            waves = -(-waves // 1)
+        busy = max(waves * (longest * share + _BLOCK_MICROSECONDS), longest)
+        copies = _SUM_MICROSECONDS + 2 * config.splits * copy_bytes / _BYTES_PER_MICROSECOND
+        return busy + (copies if config.splits > 1 else 0)
+
+    return min(configs, key=microseconds)
+
+
+@lru_cache(maxsize=1024)
+def _shortlist(variant: Variant, group: int, selection: Selection) -> list[Config]:
+    configs = selection.narrow(legal_configs(variant, group))
+    return [config for config in configs if replace(config, splits=configs[0].splits) == configs[0]]

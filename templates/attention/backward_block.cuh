@@ -1,0 +1,172 @@
+// What the two backward kernels share: the loads, the softmax's derivative, and the roles of a block's warps.
+#pragma once
+#include "attention/backward_steps.cuh"
+
+// How many steps and blocks of keys came before a step, and whether it is its block's first.
+struct Progress {
+    u32 steps = 0, blocks = 0;
+    bool opens = true;
+};
+
+// For a whole producer warp. That keeps its state in uniform registers, and lets it sleep on a barrier, where a lone
+// lane would spin.
+template <typename Act> INLINE void follow_steps(Shared shared, Act act) {
+#pragma unroll 1
+    for (Progress at;; ++at.steps) {
+        const Step step = shared.await_step(at.steps);
+        if (!step.flags.has(Flags::EXISTS)) return;
+        shared.step_ring().release(at.steps);
+        sync_warp();
+        act(step, at);
+        at.opens = step.flags.has(Flags::CLOSES), at.blocks += at.opens;
+    }
+}
+
+template <typename Act> INLINE void in_one_lane(Act act) {
+    if (elect_one()) act();
+    sync_warp();
+}
+
+INLINE void load_tiles(const Params& params, Shared shared) {
+    follow_steps(shared, [&](const Step& step, Progress at) {
+        const auto queries = [&](const Strides& of) { return Rows(of, step.batch, step.row, step.head, step.tokens); };
+        const auto keys = [&](const Strides& of) { return Rows(of, step.batch, step.key_row, step.kv_head, step.keys); };
+        const auto prefetch = [](int panels, const TensorMap& map, Rows rows) {
+            in_one_lane([&] {
+#pragma unroll 1
+                for (int panel = 0; panel < panels; ++panel) tma_prefetch(map, rows.at(panel * 64, 0));
+            });
+        };
+        const auto load = [](auto tile, const TensorMap& map, Rows rows, auto ring, u32 count, Eviction eviction) {
+            ring.wait_empty(count);
+            in_one_lane([&] {
+                barrier_arrive_expecting(ring.full(count), tile.BYTES);
+#pragma unroll
+                for (int panel = 0; panel < tile.PANELS; ++panel)
+                    tma_load(tile.box(panel), map, rows.at(panel * 64, 0), ring.full(count), eviction);
+            });
+        };
+        const auto load_q = [&] { load(shared.q(at.steps), params.q_map, queries(params.q_strides), shared.q_ring(), at.steps, Eviction::normal); };
+        if (PREFETCH && at.opens) {  // their memory comes free only when they are needed
+            prefetch(KTile::PANELS, params.k_map, keys(params.k_strides));
+            prefetch(VTile::PANELS, params.v_map, keys(params.v_strides));
+        }
+        load_q();
+        load(shared.dout(at.steps), params.dout_map, queries(params.dout_strides), shared.dout_ring(), at.steps,
+             Eviction::normal);
+        if (at.opens) {
+            load(shared.v(), params.v_map, keys(params.v_strides), shared.v_ring(), at.blocks, Eviction::first);
+            load(shared.k(), params.k_map, keys(params.k_strides), shared.k_ring(), at.blocks, Eviction::first);
+        }
+    });
+}
+
+// Additions may go in any order once the first turn has stored its sums.
+INLINE void wait_for_turn(const Params& params, const Step& step) {
+    if (!step.flags.has(Flags::FOLLOWS)) return;
+    const bool after_all = params.order.strict || step.flags.bits & Flags::FINISHES;
+    wait_for_counter(params.counters + 1 + step.strip, after_all ? step.turn : 1);
+    fence_async_global();
+}
+
+INLINE void end_turn(const Params& params, const Step& step) {
+    if (!(step.flags.bits & Flags::FINISHES)) raise_counter(params.counters + 1 + step.strip);
+}
+
+// Issues rows x columns^T over WIDTH columns of two tiles, from the given row of each on.
+template <int WIDTH, int COUNT, typename Left, typename Right>
+INLINE void issue_scores(float (&scores)[COUNT], Left left, int left_row, Right right, int right_row) {
+    constexpr int STEPS = ceil_div(WIDTH, 16), PART_STEPS = 4 * Left::PANELS / PARTS;
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < PRODUCTS * STEPS; ++i) {
+        const int step = i % STEPS, product = i / STEPS;
+        Wgmma<2 * COUNT, Element, Element>::template from_shared<false, false>(
+            scores, left.k_major(left_row, step + product / 2 * PART_STEPS),
+            right.k_major(right_row, step + product % 2 * PART_STEPS), i > 0);
+    }
+    wgmma_commit();
+}
+
+// Issues dS K for 64 rows and 64 columns of dQ.
+INLINE void issue_dq(float (&dq)[32], ScoreTile dscores, int row, KTile k, int column) {
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < PRODUCTS * BLOCK_N / 16; ++i) {
+        const int step = i / PRODUCTS, product = i % PRODUCTS;
+        Wgmma<64, Element, Element>::from_shared<true, true>(dq, dscores.mn_major(row + product / 2 * BLOCK_M, step),
+                                                             k.mn_major(column + product % 2 * QK_COLUMNS, step), i > 0);
+    }
+    wgmma_commit();
+}
+
+// Turns q.k into weights, and dout.v, which is in flight, into the gradient of q.k short of the scale.
+// `Statistics(address)` starts to load a tile's LSE or delta, and its [i] is the value for accumulator i's query.
+template <int COUNT, typename Statistics, typename Mask>
+INLINE void differentiate_softmax(float (&scores)[COUNT], float (&gradients)[COUNT], Scaling scaling, Shared shared,
+                                  u32 count, Flags flags, Statistics lse, Mask mask) {
+    const auto exponent = [&](int i) { return multiply_add(scores[i], scaling.exponent, -lse[i]); };
+    const auto centre = [&] {
+        const Statistics delta(shared.delta(count));
+        wgmma_wait<0>();
+        pin(gradients);
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            gradients[i] -= delta[i];
+            if (CAPPED) gradients[i] *= multiply_add(-scores[i], scores[i], 1);
+        }
+    };
+
+    transform_scores<SCORE, PARTS == 2>(scores, scaling);
+    if (CAPPED) centre(), pin(gradients);
+    if (HOLD) {
+        if (flags.has(Flags::MASKED)) mask(shared.read_step(count));
+        if (flags.has(Flags::COARSE)) {  // a score within rounding of the LSE has all the weight
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) scores[i] = fast_exp2(exponent(i) > absolute(lse[i]) * -0x1p-21f ? 0 : exponent(i));
+        } else {
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) scores[i] = fast_exp2(exponent(i));
+        }
+    } else if (flags.has(Flags::MASKED | Flags::COARSE)) {
+        mask(shared.read_step(count));
+        if (flags.has(Flags::COARSE)) {  // a score within rounding of the LSE has all the weight
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) scores[i] = exponent(i) > absolute(lse[i]) * -0x1p-21f ? 0 : exponent(i);
+            lse = Statistics(shared.zeros()), scaling.exponent = 1;
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) if (!HOLD) scores[i] = fast_exp2(exponent(i));
+    if (!CAPPED) centre();
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) gradients[i] *= scores[i];
+}
+
+// Each kernel defines these: for its two consumer warpgroups, and for the two threads that share out its steps.
+INLINE void differentiate(const Params& params, Shared shared, int group);
+INLINE void send_gradients(const Params& params, Shared shared, u32 courier);
+
+KERNEL(Params, params) {
+    const Shared shared{shared_base()};
+    const int warp = shuffle(thread_index() / 32, 0);
+    if (warp == 0 && elect_one()) {
+        shared.init();
+        fence_barrier_init();
+    } else if (warp == 1 && elect_one()) {
+        prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map), prefetch_map(params.dout_map);
+    }
+    if (thread_index() < BLOCK_M) store_shared(shared.zeros() + 4 * thread_index(), 0.f);
+    sync_block();
+    wait_for_previous_kernel();
+
+    if (warp >= 4) {
+        grow_registers<240>();
+        differentiate(params, shared, warp / 4 - 1);
+    } else {
+        shrink_registers<24>();
+        if (warp == 0) lay_out_steps(params, shared);
+        else if (warp == 1) load_tiles(params, shared);
+        else send_gradients(params, shared, warp - 2);
+    }
+}

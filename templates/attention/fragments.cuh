@@ -1,0 +1,25 @@
+// The registers in which a thread holds its share of a wgmma's operands.
+#pragma once
+#include "ptx.cuh"
+
+template <typename T, int COUNT> INLINE void pin(T (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) pin(values[i]);
+}
+
+// Which of the warpgroup's rows is the thread's first or second.
+INLINE u32 own_row(int row) { return u32(thread_index()) % 128 / 32 * 16 + u32(thread_index()) % 32 / 4 + 8 * row; }
+
+// With two parts, the products are high x high, high x low and low x high.
+constexpr int PRODUCTS = 2 * PARTS - 1;
+
+// An accumulator becomes the A operand of the next product where it is, since the two have the same layout.
+template <int COUNT> INLINE void round_to_operand(const float (&wide)[COUNT], u32 (&pairs)[PARTS][COUNT / 2]) {
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; ++i) {
+        const float x = wide[2 * i], y = wide[2 * i + 1];
+        const u32 pair = pairs[0][i] = pack<Element>(x, y);
+        if constexpr (PARTS == 2)
+            pairs[1][i] = pack<bf16>(x - to_float(bf16{u16(pair)}), y - to_float(bf16{u16(pair >> 16)}));
+    }
+}

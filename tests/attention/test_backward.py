@@ -1,0 +1,199 @@
+"""attention_backward against float64, on every kind of input."""
+
+import random
+
+import pytest
+import torch
+
+import jitkern
+from tests.attention.backward_oracle import assert_gradients, check_backward, rounded_forward
+from tests.attention.oracle import batched, integers, offsets, packed
+from tests.support import assert_within, guarded, randn
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+# Between them these reach each kernel's paths. Most tests use them, since every other shape costs a compilation.
+NARROW = {"heads": 4, "kv_heads": 1, "dim": 128}
+SMALL = {"heads": 1, "dim": 64}
+WIDE = {"heads": 2, "kv_heads": 1, "dim": 192, "v_dim": 128}
+each_kernel = pytest.mark.parametrize("shape", [NARROW, SMALL, WIDE], ids=["narrow", "small", "wide"])
+
+
+@pytest.fixture(autouse=True)
+def unsplit(monkeypatch):
+    """Problems this small would all be split."""
+    monkeypatch.setenv("JITKERN_KERNEL", "attention_backward.splits=1")
+
+
+@each_kernel
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_tiles_with_one_two_and_three_blocks_of_keys(device, shape, deterministic):
+    check_backward(*batched(device, 1, 270, 270, **shape), causal=True, deterministic=deterministic)
+
+
+@each_kernel
+def test_packed_with_empty_sequences_and_rows_outside_all(device, shape):
+    tensors, bounds = packed(device, [0, 0, 70, 5, 17, 1, 0], [0, 1, 129, 0, 3, 200, 0], spare=9, **shape)
+    check_backward(*tensors, **{name: edges + 4 for name, edges in bounds.items()}, causal=True, with_dlse=True)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"dim": 256},
+        {"dim": 192, "dtype": F16},
+        {"dim": 72, "heads": 6, "kv_heads": 2, "dtype": F16},
+        {"dim": 20, "v_dim": 99, "heads": 32, "kv_heads": 1},
+        {"dim": 256, "dtype": F32},
+        {"dim": 30, "v_dim": 70, "heads": 2, "kv_heads": 1, "dtype": F32},
+    ],
+    ids=str,
+)
+def test_head_dims_and_types(device, shape):
+    check_backward(*batched(device, 2, 70 // shape.get("heads", 1) + 1, 140, **shape))
+
+
+@pytest.mark.parametrize("shape", [SMALL, {"dim": 32, "dtype": F32}], ids=str)
+def test_softcap_with_sinks_and_a_gradient_for_the_lse(device, shape):
+    q, k, v = batched(device, 2, 70, 60, **shape)
+    options = {"sinks": randn(1, device=device), "q_lengths": integers([70, 33], device)}
+    check_backward(q, k, v, with_dlse=True, causal=True, softcap=1.5, **options)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2])
+def test_scales_that_are_not_positive(device, scale):
+    check_backward(*batched(device, 1, 40, 50), causal=True, scale=scale)
+
+
+@each_kernel
+def test_random_masks_and_bounds(device, monkeypatch, pytestconfig, shape):
+    draw = random.Random(f"{pytestconfig.option.seed}{shape}")
+    for _ in range(60 if device.type == "cuda" else 6):
+        q_length, k_length = draw.randint(1, 260 // shape["heads"]), draw.randint(1, 300)
+        side = [None, 0, draw.randint(1, 140)]
+        options = {
+            "window": (draw.choice(side), draw.choice(side)),
+            "q_offset": draw.choice([None, draw.randint(-40, 200)]),
+            "deterministic": draw.random() < 0.5,
+        }
+        for name, most in ("q_lengths", q_length), ("k_lengths", k_length), ("k_starts", k_length // 3):
+            if draw.random() < 0.4:
+                options[name] = integers([draw.randint(0, most) for _ in range(2)], device)
+        monkeypatch.setenv("JITKERN_KERNEL", f"attention_backward.splits={draw.choice([1, 1, 3])}")
+        if draw.random() < 0.5:
+            check_backward(*batched(device, 2, q_length, k_length, **shape), **options)
+        else:
+            tensors, bounds = packed(device, [q_length, q_length // 2], [k_length // 2, k_length], **shape)
+            check_backward(*tensors, **bounds, **options)
+
+
+def test_more_sequences_than_one_search_or_one_sort_takes(device):
+    lengths = [0] * 300
+    lengths[1], lengths[40], lengths[255], lengths[290] = 3, 130, 20, 140
+    tensors, bounds = packed(device, lengths)
+    check_backward(*tensors, **bounds, causal=True)
+
+
+@each_kernel
+def test_nan_in_rows_without_gradients_changes_nothing(device, shape):
+    """Padding, queries that see no key, and keys that no query sees."""
+    q, k, v = batched(device, 2, 40, 200, **shape)
+    bounds = {"q_lengths": [40, 21], "k_starts": [0, 45], "k_lengths": [30, 190]}
+    options = {name: integers(values, device) for name, values in bounds.items()} | {"window": (130, 0)}
+    out, lse = rounded_forward(q, k, v, **options)
+    dout = randn(*out.shape, device=device)
+    dirty = [guarded(tensor) for tensor in (dout, q, k, v, out)]
+    for tensor in dirty[0], dirty[1], dirty[4]:
+        tensor[0, :10] = tensor[1, 21:] = torch.nan
+    for tensor in dirty[2:4]:
+        tensor[0, 30:] = tensor[1, :45] = tensor[1, 190:] = torch.nan
+    assert_gradients(jitkern.attention_backward(*dirty, lse, **options), dout, q, k, v, **options)
+
+
+@pytest.mark.parametrize("size", [1e4, 1e30])
+def test_huge_logits_give_all_the_weight_to_the_top_key(device, size):
+    q, k, v = batched(device, 1, 50, 140)
+    k[..., 0], q[..., 0] = 0, 64 * torch.tensor([1, -1], device=device).repeat(25)[:, None]
+    k[0, 7, 0, 0], k[0, 133, 0, 0] = 8, -8
+    out, lse = rounded_forward(q, k, v, scale=size)
+    dout = randn(*out.shape, device=device)
+    dq, dk, dv = jitkern.attention_backward(dout, q, k, v, out, lse, scale=size)
+    expected = torch.zeros_like(v, dtype=torch.float64)
+    expected[0, 7], expected[0, 133] = dout[0, ::2].double().sum(0), dout[0, 1::2].double().sum(0)
+    assert_within(dv, expected, expected.abs() * 2**-8 + 1e-5 * (expected != 0))
+    assert dq.isfinite().all() and dk.isfinite().all()
+
+
+def test_very_negative_logits_beside_keys_past_the_end(device):
+    q, k, v = batched(device, 1, 88, 130)
+    q[..., 0], k[..., 0] = 32, -32
+    check_backward(q, k, v, causal=True)
+
+
+@pytest.mark.parametrize("layout", ["expanded", "heads first", "misaligned", "columns apart", "one value"])
+def test_any_strides_for_dout(device, layout):
+    q, k, v = batched(device, 2, 20, 30, **NARROW)
+    dout = randn(*q.shape, device=device)
+    dout = {
+        "expanded": dout[:1, :1].expand_as(q),
+        "heads first": dout.transpose(1, 2).contiguous().transpose(1, 2),
+        "misaligned": guarded(dout, offset=1),
+        "columns apart": dout.mT.contiguous().mT,
+        "one value": dout[:1, :1, :1, :1].expand_as(q),
+    }[layout]
+    check_backward(q, k, v, dout)
+
+
+def test_slices_of_one_tensor_and_a_transposed_lse(device):
+    q, k, v = randn(2, 30, 6, 128, device=device).split([4, 1, 1], 2)
+    out, lse = rounded_forward(q, k, v)
+    dout, dlse = randn(*q.shape, device=device), randn(2, 30, 4, dtype=F32, device=device).mT
+    gradients = jitkern.attention_backward(dout, q, k, v, out, lse.mT.contiguous().mT, dlse=dlse)
+    assert_gradients(gradients, dout, q, k, v, dlse)
+
+
+@pytest.mark.parametrize(("batch", "q_length", "k_length"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
+def test_empty_tensors(device, batch, q_length, k_length):
+    q, k, v = batched(device, batch, q_length, k_length)
+    sinks = randn(1, dtype=F32, device=device)
+    out, lse = rounded_forward(q, k, v, sinks=sinks)
+    *gradients, dsinks = jitkern.attention_backward(q, q, k, v, out, lse, sinks=sinks, dlse=torch.ones_like(lse))
+    for gradient, tensor in zip(gradients, (q, k, v), strict=True):
+        assert torch.equal(gradient, torch.zeros_like(tensor))
+    assert dsinks.item() == batch * q_length
+
+
+@pytest.mark.parametrize("edges", [[0, 140, 0, 140], [-5, 900, 20, 2**31 - 1]])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_bad_offsets_neither_hang_nor_stray(device, monkeypatch, edges, deterministic):
+    (q, k, v), _ = packed(device, [140])
+    options = {"cu_seqlens_q": integers(edges, device), "cu_seqlens_k": offsets([130, 5, 5], device)}
+    arguments = (q, q, k, v, q, torch.zeros(1, 140, device=device))
+    for keys in options["cu_seqlens_k"], options["cu_seqlens_q"]:
+        jitkern.attention_backward(*arguments, **options | {"cu_seqlens_k": keys}, deterministic=deterministic)
+    check_backward(q[None], k[None], v[None])
+    monkeypatch.setenv("JITKERN_CHECK", "1")
+    with pytest.raises(jitkern.JitkernError, match="cu_seqlens_q"):
+        jitkern.attention_backward(*arguments, **options)
+
+
+def test_the_gradients_of_disjoint_keys_add_up_given_the_merged_result(device):
+    q, k, v = batched(device, 1, 30, 80)
+    out, lse = rounded_forward(q, k, v)
+    dout = randn(*out.shape, device=device)
+    whole = jitkern.attention_backward(dout, q, k, v, out, lse)
+    halves = zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+    dq, dk, dv = zip(*[jitkern.attention_backward(dout, q, *half, out, lse) for half in halves], strict=True)
+    assert torch.equal(torch.cat(dk, 1), whole[1]) and torch.equal(torch.cat(dv, 1), whole[2])
+    assert_within(whole[0], dq[0].double() + dq[1].double(), (dq[0].abs() + dq[1].abs()).double() * 2**-7 + 1e-6)
+
+
+def test_the_wide_kernel_also_serves_narrow_heads(device, monkeypatch):
+    monkeypatch.setenv("JITKERN_KERNEL", "attention_backward=wide,attention_backward.block_n=48")
+    check_backward(*batched(device, 1, 65, 97), causal=True)
+
+
+def test_the_cpu_path():
+    tensors, bounds = packed("cpu", [9, 0, 14], [4, 3, 20], spare=2, heads=4, kv_heads=2, dim=8, dtype=F32)
+    check_backward(*tensors, **bounds, with_dlse=True, causal=True, softcap=2.0, sinks=randn(4, dtype=F32))
+    check_backward(*batched("cpu", 2, 9, 14, dim=8), window=(3, 1))

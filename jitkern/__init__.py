@@ -2,6 +2,7 @@
 
 from jitkern import shapes  # noqa: F401 (it tells the runtime how to describe each operation's calls)
 from jitkern.attention.api import attention
+from jitkern.attention.backward_api import attention_backward
 from jitkern.attention.merge import merge_attention
 from jitkern.attention.paged import paged_attention
 from jitkern.errors import CacheMissError, CompileError, JitkernError
@@ -18,6 +19,7 @@ __all__ = [
     "JitkernError",
     "Plan",
     "attention",
+    "attention_backward",
     "gemm",
     "grouped_gemm",
     "merge_attention",

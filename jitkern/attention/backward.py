@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from jitkern.attention.backward_config import STRIP_ROWS, Config, choose
-from jitkern.attention.forward import stored_columns
+from jitkern.attention.forward import element_type, stored_columns
 from jitkern.attention.mask import Band
 from jitkern.attention.problem import Problem, Variant
 from jitkern.attention.rows import Strides, rows_map
@@ -197,7 +197,3 @@ def _prepare_kernel(element: torch.dtype, parts: int, v_dim: int) -> Kernel:
         shared_bytes=4 * _PREPARE_THREADS,
         resident_blocks=4 // parts,
     )
-
-
-def element_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.bfloat16 if dtype == torch.float32 else dtype

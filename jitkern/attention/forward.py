@@ -61,6 +61,11 @@ _PARAMETERS = Parameters(
 )
 
 
+def element_type(dtype: torch.dtype) -> torch.dtype:
+    """That of an operand as the kernels read it."""
+    return torch.bfloat16 if dtype == torch.float32 else dtype
+
+
 def stored_columns(dtype: torch.dtype, dim: int) -> int:
     """The 16-bit columns of an operand as the kernel reads it. float32 is two halves, each of whole panels."""
     return 2 * round_up(dim, PANEL_COLUMNS) if dtype == torch.float32 else round_up(dim, 8)
@@ -68,7 +73,7 @@ def stored_columns(dtype: torch.dtype, dim: int) -> int:
 
 @cache
 def forward_kernel(variant: Variant, config: Config, paged: bool) -> Kernel:
-    element, v_dim = _element(variant), round_up(variant.v_dim, 8)
+    element, v_dim = element_type(variant.dtype), round_up(variant.v_dim, 8)
     producer_registers, consumer_registers = REGISTERS[config.warpgroups]
     constants: dict[str, Constant] = {
         "Element": element,
@@ -156,9 +161,7 @@ def _length_free(
     qk, v = stored_columns(variant.dtype, variant.dim), stored_columns(variant.dtype, variant.v_dim)
     queries, keys = (64 // config.pack, config.pack), (box_rows or config.block_n // config.cluster, 1)
     shapes = (qk, *queries), (qk, *keys), (v, *keys), (v, *queries)
-    maps = tuple(rows_map(_element(variant), *shape, *pair) for shape, pair in zip(shapes, strides, strict=True))
+    maps = tuple(
+        rows_map(element_type(variant.dtype), *shape, *pair) for shape, pair in zip(shapes, strides, strict=True)
+    )
     return forward_kernel(variant, config, paged), maps, 2 * (qk + v)
-
-
-def _element(variant: Variant) -> torch.dtype:
-    return torch.bfloat16 if variant.dtype == torch.float32 else variant.dtype

@@ -8,6 +8,7 @@
 // belongs to a thread block that is running, so no number of free SMs can cause a deadlock.
 #pragma once
 #include "attention/backward_layout.cuh"
+#include "attention/search.cuh"
 
 struct KeyBlock {
     int region;  // negative once no work is left
@@ -18,9 +19,7 @@ struct KeyBlock {
 // For a whole warp, which must ask for rising numbers.
 struct KeySchedule {
     const Params& params;
-    // Packed regions are searched 32 at a time: from `base` on, with `before` blocks of a unit ahead of them.
-    int base = -32;
-    u32 before = 0, through = 0;  // `through` also counts this lane's region and those of the lanes below
+    TileSearch<0> search;
 
     INLINE KeyBlock find(u32 number) {
         const Order& order = params.order;
@@ -28,12 +27,10 @@ struct KeySchedule {
         u32 units = each * params.sizes.sequences, blocks = ceil_div(params.sizes.k_rows, BLOCK_N);
         int region = 0;
         if (params.sizes.packed) {
-            u32 later;
-            while (!(later = ballot(through > number / each)))
-                if (!read_on()) return {-1};
-            const int lane = lowest_set_bit(later);
-            const u32 start = lane ? shuffle(through, lane - 1) : before;
-            region = base + lane, units = each, blocks = shuffle(through, lane) - start, number -= start * each;
+            const auto count = [&](int region) { return ceil_div(load_global(&params.regions[region].keys), BLOCK_N); };
+            u32 start;
+            if (!search.find(number / each, params.sizes.sequences - 1, count, region, start, blocks)) return {-1};
+            units = each, number -= start * each;
         } else if (number >= units * blocks) {
             return {-1};
         }
@@ -45,22 +42,6 @@ struct KeySchedule {
         const bool reversed = order.reversed && first < early;
         const u32 block = reversed ? blocks - 1 - place / width : place / width;
         return {int(region + unit / each), int(unit % each), int(block), reversed};
-    }
-
-private:
-    INLINE bool read_on() {
-        if ((base += 32) >= params.sizes.sequences) return false;
-        const int lane = thread_index() % 32;
-        before = shuffle(through, 31), through = 0;
-        if (base + lane < params.sizes.sequences)
-            through = ceil_div(load_global(&params.regions[base + lane].keys), BLOCK_N);
-#pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2) {
-            const u32 below = shuffle_up(through, distance);
-            if (lane >= distance) through += below;
-        }
-        through += before;
-        return true;
     }
 };
 

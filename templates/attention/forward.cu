@@ -12,24 +12,7 @@
 #include "attention/forward_pages.cuh"
 #include "attention/forward_producers.cuh"
 
-template <typename T, int COUNT> INLINE void pin(T (&values)[COUNT]) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) pin(values[i]);
-}
-
-// With two parts, the products are high x high, high x low and low x high.
-constexpr int PRODUCTS = 2 * PARTS - 1, QK_STEPS = ceil_div(DIM, 16);
-
-// Weights become the A operand of the next product where they are, since it has the layout of an accumulator.
-INLINE void round_weights(const float (&wide)[BLOCK_N / 2], u32 (&weights)[PARTS][BLOCK_N / 4]) {
-#pragma unroll
-    for (int i = 0; i < BLOCK_N / 4; ++i) {
-        const float x = wide[2 * i], y = wide[2 * i + 1];
-        const u32 pair = weights[0][i] = pack<Element>(x, y);
-        if constexpr (PARTS == 2)
-            weights[1][i] = pack<bf16>(x - to_float(bf16{u16(pair)}), y - to_float(bf16{u16(pair >> 16)}));
-    }
-}
+constexpr int QK_STEPS = ceil_div(DIM, 16);
 
 INLINE void attend(const Params& params, Shared shared, int group) {
     float scores[BLOCK_N / 2] = {}, output[V_DIM / 2] = {};
@@ -131,7 +114,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
         if (count) close_softmax(count - 1);
         weigh_scores(Int<true>{});
         finish_output(count > 0);
-        round_weights(scores, weights);
+        round_to_operand(scores, weights);
         if (count) close_tile(count - 1);
         sync_warp();  // or ptxas takes the loop for divergent, and keeps descriptors out of uniform registers
 
@@ -142,7 +125,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
             pass_turn();
             const bool rescale = weigh_scores(Int<false>{});
             finish_output(true);
-            round_weights(scores, weights);
+            round_to_operand(scores, weights);
             if (rescale) {
 #pragma unroll
                 for (int i = 0; i < V_DIM / 2; ++i) output[i] *= factors[row_of(i)];

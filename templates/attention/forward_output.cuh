@@ -1,6 +1,7 @@
 // Normalises a warpgroup's 64 rows of output, and writes them and their LSE.
 #pragma once
 #include "attention/forward_layout.cuh"
+#include "attention/fragments.cuh"
 
 // Afterwards lane t of a quad holds the t-th word of each of the four lanes.
 INLINE void transpose_in_quad(u32 (&words)[4]) {
@@ -17,8 +18,6 @@ INLINE void transpose_in_quad(u32 (&words)[4]) {
     }
 }
 
-// Which of the warpgroup's rows is the thread's first or second.
-INLINE u32 own_row(int row) { return u32(thread_index()) % 128 / 32 * 16 + u32(thread_index()) % 32 / 4 + 8 * row; }
 INLINE int own_token(int group, int row) { return first_token(group) + own_row(row) / PACK; }
 INLINE int own_head(const Work& work, int row) { return work.head + own_row(row) % PACK; }
 

@@ -5,6 +5,7 @@
 // instead, which leaves only short tiles for the finish.
 #pragma once
 #include "attention/mask.cuh"
+#include "attention/search.cuh"
 
 struct Shape {
     int sequences, q_rows, k_rows;  // rows of one batch entry, or of the whole of a packed tensor
@@ -30,22 +31,20 @@ template <int TOKENS, int PACK, typename Keys> struct Schedule {
     const Sequences& queries;
     const Keys& keys;
     const Band& band;
-    // Packed sequences are searched 32 at a time: from `base` on, with `before` tiles of a unit ahead of them.
-    int base = -33;
-    u32 before = 0, through = 0;  // `through` also counts this lane's sequence and those of the lanes below
+    TileSearch<-1> search;
 
     INLINE Work find(u32 number) {
         const u32 packs = shape.heads / PACK;
         u32 units = packs * shape.sequences, tiles = ceil_div(shape.q_rows, TOKENS);
         int sequence = 0;
         if (queries.offsets) {
-            const u32 wanted = number / packs;
-            u32 later;
-            while (!(later = ballot(through > wanted)))
-                if (!read_on()) return {.tokens = -1};
-            const int lane = lowest_set_bit(later);
-            const u32 start = lane ? shuffle(through, lane - 1) : before;
-            sequence = base + lane, units = packs, tiles = shuffle(through, lane) - start, number -= start * packs;
+            const auto count = [&](int sequence) {
+                const Span span = queries.span(sequence, shape.sequences, shape.q_rows);
+                return span.end - span.begin > shape.skipped ? ceil_div(span.end - span.begin, TOKENS) : 0;
+            };
+            u32 start;
+            if (!search.find(number / packs, shape.sequences, count, sequence, start, tiles)) return {.tokens = -1};
+            units = packs, number -= start * packs;
         } else if (number >= units * tiles) {
             return {.tokens = -1};
         }
@@ -65,23 +64,5 @@ template <int TOKENS, int PACK, typename Keys> struct Schedule {
         const int kv_head = u32(head) / shape.group;
         const VisibleKeys visible = band.visible(q, k, token, tokens);
         return {batch, head, row, tokens, lesser(q.end - row, TOKENS), sequence + batch, kv_head, visible};
-    }
-
-private:
-    INLINE bool read_on() {
-        if ((base += 32) > shape.sequences) return false;
-        const int lane = thread_index() % 32;
-        before = shuffle(through, 31), through = 0;
-        if (base + lane <= shape.sequences) {
-            const Span span = queries.span(base + lane, shape.sequences, shape.q_rows);
-            if (span.end - span.begin > shape.skipped) through = ceil_div(span.end - span.begin, TOKENS);
-        }
-#pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2) {
-            const u32 below = shuffle_up(through, distance);
-            if (lane >= distance) through += below;
-        }
-        through += before;
-        return true;
     }
 };

@@ -19,6 +19,7 @@ from jitkern.runtime.device import Device, resolve
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import settings, warm_key
 
@@ -107,6 +108,7 @@ def _validate(tensors: tuple[Any, ...], options: Options, deterministic: object)
 
 def _prepare(tensors: tuple[Any, ...], options: Options, deterministic: bool) -> Call:
     problem, where = _validate(tensors, options, deterministic), tensors[0].device
+    record("attention_backward", problem)
     device, target = resolve("attention_backward", where)
     if device is None or not (problem.tokens and problem.heads):  # without queries, the reference only makes zeros
         call = _reference_call(options)

@@ -28,8 +28,11 @@ SAMPLES = (
     "attention heads=8 kv_heads=2 dim=128 causal=1 batch=2 length=700",
     "attention heads=8 dim=64 causal=1 window=127 sinks=bf16 packed=1 batch=5 length=300",
     "attention heads=4 dim=192 v_dim=128 dtype=fp16 softcap=30 length=100 keys=900",
+    "attention_backward heads=8 kv_heads=2 dim=128 causal=1 batch=2 length=700",
+    "attention_backward heads=4 dim=64 dtype=fp16 sinks=fp32 packed=1 batch=5 length=300",
     "paged_attention heads=8 kv_heads=2 dim=128 causal=1 batch=5 length=1 keys=1500 page=16 append=bf16",
     "paged_attention heads=8 kv_heads=2 dim=128 causal=1 packed=1 batch=3 length=200 keys=700 cache=fp8",
+    "paged_attention heads=32 kv_heads=8 dim=64 causal=1 batch=2 length=200 keys=700 page=16",
     "paged_attention heads=16 kv_heads=1 dim=576 v_dim=512 causal=1 batch=3 length=2 keys=700",
     "merge_attention dim=128 parts=3 heads=8 length=100",
 )

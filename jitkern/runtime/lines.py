@@ -12,7 +12,7 @@ _MOST_BYTES = 16 << 20
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """Each line that says something, with its number, in lower case and with single spaces."""
-    with path.open(encoding="utf-8-sig") as file:
+    with path.open(encoding="utf-8") as file:  # not utf-8-sig, whose import would slow a process's first call
         try:
             text = file.read(_MOST_BYTES + 1)
         except UnicodeDecodeError:
@@ -20,7 +20,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     if len(text) > _MOST_BYTES:
         raise JitkernError(f"{path} is larger than {_MOST_BYTES >> 20} MiB")
     lines = []
-    for number, line in enumerate(text.lower().split("\n"), 1):
+    for number, line in enumerate(text.removeprefix("\ufeff").lower().split("\n"), 1):
         words = line.partition("#")[0].split()
         if words[:1] == ["version"]:
             if words[1:] != [str(VERSION)]:

@@ -9,8 +9,9 @@ from typing import Any, Literal, Self
 
 import torch
 
-from jitkern.attention import decode_config, forward_config
+from jitkern.attention import backward_config, decode_config, forward_config
 from jitkern.attention.api import attention
+from jitkern.attention.backward_api import attention_backward
 from jitkern.attention.merge import merge_attention
 from jitkern.attention.paged import paged_attention
 from jitkern.attention.paged_problem import LATENT_DIMS, PagedProblem
@@ -105,6 +106,9 @@ class Attention(Heads):
     def kernels(self, most_tokens: int) -> Iterator[Kernel]:
         return self._forward_kernels(may_pair=not self.causal)
 
+    def gradients(self) -> Iterator[Shape]:
+        yield AttentionBackward(**vars(self))
+
     def call(self, tensors: Tensors) -> partial[Any]:
         length, kv_heads = self.length or 1, self.kv_heads or self.heads
         keys = self.keys or length
@@ -117,6 +121,26 @@ class Attention(Heads):
             cu_seqlens_k=self._offsets(tensors, keys),
             **self._options(tensors),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBackward(Heads):
+    operation = "attention_backward"
+
+    def configs(self, sms: int) -> Sequence[Any]:
+        problem: Any = self.plan().problem
+        return backward_config.legal_configs(problem.variant, problem.group)
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        forward = Attention(**vars(self)).call(tensors)
+        dout = self._rows(tensors, self.length or 1, self.heads, self.v_dim or self.dim)
+        if tensors.device.type == "meta":
+            out, lse = dout, tensors.normal("fp32", *dout.shape[:-3], self.heads, dout.shape[-3])
+        else:
+            with overridden(JITKERN_KERNEL="reference"):  # so that the call needs no kernel outside its plan
+                out, lse = forward(return_lse=True)
+        q, k, v = forward.args
+        return partial(attention_backward, dout, q, k, v, out, lse, **forward.keywords)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,9 +230,9 @@ def _heads_fields(problem: Problem | PagedProblem) -> dict[str, Any]:
     }
 
 
-def _describe_attention(problem: Problem) -> Iterator[Shape]:
+def _describe(kind: type[Heads], problem: Problem) -> Iterator[Shape]:
     if problem.heads:
-        yield Attention(**_heads_fields(problem))
+        yield kind(**_heads_fields(problem))
 
 
 def _describe_paged(problem: PagedProblem) -> Iterator[Shape]:
@@ -225,4 +249,9 @@ def _describe_merge(first: torch.Tensor, parts: int) -> Iterator[Shape]:
     yield MergeAttention(dim=first.shape[-1], dtype=DTYPE_NAMES[first.dtype], parts=power_of_two_above(parts))
 
 
-DESCRIBERS.update(attention=_describe_attention, paged_attention=_describe_paged, merge_attention=_describe_merge)
+DESCRIBERS.update(
+    attention=partial(_describe, Attention),
+    attention_backward=partial(_describe, AttentionBackward),
+    paged_attention=_describe_paged,
+    merge_attention=_describe_merge,
+)

@@ -14,6 +14,7 @@ import torch
 import jitkern
 from jitkern.cli.check import samples
 from jitkern.runtime import cache
+from jitkern.runtime.plan import PLANNERS
 from jitkern.shapes.shape import KINDS
 from jitkern.warmup import verify
 from tests.warmup.support import ROOT, meta, missing
@@ -28,7 +29,7 @@ def start(*arguments, **variables):
 
 
 def test_every_operation_has_a_shape_and_a_check():
-    assert set(KINDS) == {shape.operation for shape in samples()}
+    assert {operation.__name__ for operation in PLANNERS} == set(KINDS) == {shape.operation for shape in samples()}
 
 
 def test_importing_jitkern_leaves_out_what_only_the_commands_need():

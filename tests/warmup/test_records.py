@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import jitkern
-from jitkern import attention, gemm, grouped_gemm, merge_attention, paged_attention, quantize
+from jitkern import attention, attention_backward, gemm, grouped_gemm, merge_attention, paged_attention, quantize
+from jitkern.compat import deep_gemm
 from jitkern.runtime.lines import read_lines
 from jitkern.shapes.shape import parse
 from tests.warmup.support import fp8, meta, missing, table
@@ -63,8 +64,10 @@ PROGRAMS = {
     "causal window": lambda t: packed(t, causal=True, window=(127, 0), sinks=meta(8)),
     "left window": lambda t: packed(t, 72, window=(40, None), q_offset=t, softcap=30),
     "negative scale": lambda t: packed(t, scale=-0.5, window=(None, 3)),
+    "backward": lambda t: partial(attention_backward, *[meta(2, t, 4, 96)] * 5, meta(2, 4, t, dtype=F32), softcap=9),
     "decode": lambda t: paged(meta(t, 1, 32, 128), meta(99, 16, 8, 128), t, causal=True, window=(99, 0)),
-    "prefill": lambda t: paged(meta(t, 8, 64), meta(99, 1, 2, 64, dtype=E5M2), 3, cu_seqlens_q=table(4), causal=True),
+    "prefill": lambda t: paged(meta(t, 64, 64), meta(99, 1, 8, 64), 3, cu_seqlens_q=table(4), causal=True),
+    "fp8 cache": lambda t: paged(meta(t, 8, 64), meta(99, 1, 2, 64, dtype=E5M2), 3, cu_seqlens_q=table(4)),
     "append": lambda t: paged(meta(1, t, 8, 64), meta(9, 48, 2, 64), 1, new_k=(new := meta(1, t, 2, 64)), new_v=new),
     "merge": lambda t: partial(merge_attention, meta(9, t, 4, 20), meta(9, 4, t, dtype=F32)),
 }  # fmt: skip
@@ -138,6 +141,24 @@ def test_training_warms_what_autograd_calls(layout, recording, cli, quick_compil
     gemm(meta(50, 512).requires_grad_(), w.requires_grad_(), bias=meta(1024), activation="silu").sum().backward()
     assert len(read_lines(recording)) == 4
     assert cli("warmup", recording, "--max-tokens", 64, "--json").json["compiled"] == 0
+
+
+def test_training_warms_the_backward_of_attention_and_experts(cli, quick_compiler):
+    shapes = "attention heads=8 kv_heads=2 dim=64 causal=1", "grouped_gemm n=512 k=256 groups=4"
+    cli("warmup", *shapes, "--training", "--max-tokens", 64)
+    q, k, grad, offsets = meta(1, 50, 8, 64), meta(1, 50, 2, 64), meta(200, 512), table(4)
+    assert not missing(partial(attention_backward, q, q, k, k, q, meta(1, 8, 50, dtype=F32), causal=True))
+    assert not missing(partial(grouped_gemm, grad, meta(4, 512, 256), offsets))
+    assert not missing(partial(grouped_gemm, grad.T, meta(200, 256), offsets))
+
+
+def test_deep_gemms_flat_groups_are_recorded(recording, device):
+    pairs = [(fp8(rows, 384).values.flatten(), fp8(rows, 384).scales) for rows in (64, 128)]
+    pairs = [[torch.zeros_like(tensor, device=device) for tensor in pair] for pair in pairs]
+    d, ks = torch.zeros(2, 64, 128, device=device), torch.tensor([128, 256], dtype=torch.int32, device=device)
+    deep_gemm.k_grouped_fp8_gemm_nt_contiguous(*pairs, d, ks.tolist(), ks, c=d)
+    line = "grouped_gemm m=64 n=128 k=192 dtype=fp8 b_scales=128x1 out=fp32 accumulate=1 groups=2 form=list"
+    assert read_lines(recording) == [(2, line)]
 
 
 def _record_widths(first):

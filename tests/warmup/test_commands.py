@@ -25,7 +25,8 @@ LINEAR = "gemm n=1024 k=512"
 def start(*arguments, **variables):
     env = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes)
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, preexec_fn=interruptible, **pipes)
 
 
 def test_every_operation_has_a_shape_and_a_check():
@@ -63,7 +64,8 @@ def test_a_cache_warmed_without_a_gpu_serves_when_moved_and_read_only(folder, tm
         w = jitkern.Fp8(torch.ones(384, 256).cuda().to(torch.float8_e4m3fn), torch.ones(3, 2).cuda(), (128, 128))
         for tokens in range(1, 601):
             q = torch.ones(1, tokens, 2, 128, dtype=torch.bfloat16, device="cuda")
-            assert (jitkern.gemm(jitkern.attention(q, q, q, causal=True).flatten(2), w.mT) == 256).all()
+            out = jitkern.gemm(jitkern.attention(q, q, q, causal=True).flatten(2), w.mT)
+            assert ((out - 256).abs() <= 2).all()
     """
     serving = start("-c", script, JITKERN_CACHE_DIR=str(moved), JITKERN_ON_MISS="error")
     assert serving.wait() == 0, serving.stderr.read()

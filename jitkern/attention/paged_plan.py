@@ -146,7 +146,7 @@ def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Pl
         launches += prefill.launches
         scratch_bytes = prefill.workspace_bytes  # which it is done with before the decode kernel starts
     if problem.packed or problem.q_rows <= longest:
-        _check_steps(problem, config, tiles)
+        _check_steps(problem, config, tiles, longest)
         launches.append(Launch(_decode_kernel(variant, config), teams * members, _SLOTS, (), records))
         if teams > 1:
             kernel = _merge_kernel(variant.dtype, variant.sink_dtype, variant.v_dim, variant.group)
@@ -157,9 +157,14 @@ def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Pl
     return Plan("paged_attention", problem, config, tuple(launches), Workspace({"scratch": scratch_bytes}))
 
 
-def _check_steps(problem: PagedProblem, config: DecodeConfig, tiles: int) -> None:
-    passes = ceil_div(problem.q_rows * problem.variant.group, TILE_ROWS * tiles)
-    passes = passes + problem.sequences + 2 if problem.packed else passes * problem.sequences
+def _check_steps(problem: PagedProblem, config: DecodeConfig, tiles: int, longest: int) -> None:
+    def passes_of(tokens: int) -> int:
+        return ceil_div(tokens * problem.variant.group, TILE_ROWS * tiles)
+
+    runs = problem.sequences + 2 * problem.packed
+    passes = runs * passes_of(min(problem.q_rows, longest))
+    if problem.packed:
+        passes = min(passes, passes_of(problem.q_rows) + runs)
     steps = passes * (problem.capacity // config.block_n + 2)
     check_limit(f"the number of steps of {config.block_n} keys, with every sequence at its capacity,", steps, INT32_MAX)
 

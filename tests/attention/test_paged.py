@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import jitkern
+from jitkern.attention.decode_config import legal_configs
+from jitkern.runtime.selection import force
 from tests.attention.oracle import integers, offsets
 from tests.attention.paged_oracle import cached, check, fresh
 from tests.support import assert_guards_intact, guarded, poisoned, randn
@@ -218,3 +220,32 @@ def test_empty_calls(device):
     call = cached(device, [3, 4])
     assert not check(call | {"page_table": call["page_table"][:, :0]})[0].any()
     assert not check(call | {name: call[name][:0] for name in ("k_cache", "v_cache")})[0].any()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_calls(device, use_sms, pytestconfig, seed):
+    dice = random.Random(1000 * pytestconfig.option.seed + seed)
+    use_sms(dice.choice([1, 3, 8, 33]))
+    lengths = [dice.choice([0, 1, 63, 128, 129, dice.randrange(700)]) for _ in range(dice.randint(1, 5))]
+    counts = [0, 1, 1, 2, 9, 17, 64, 65, 140]
+    tokens = dice.choice([dice.choice(counts), [dice.choice(counts) for _ in lengths]])
+    shape = {"page": dice.choice([1, 3, 16, 64, None]), "cache_dtype": dice.choice([torch.bfloat16, E4M3])}
+    call = cached(device, lengths, tokens, room=140, **shape)
+    options = {"causal": dice.random() < 0.5, "window": dice.choice([None, (0, 0), (70, -1), (200, 5)])}
+    if dice.random() < 0.3:
+        options["k_starts"] = integers([dice.randint(0, length) for length in lengths], device)
+    check(call, **options, **(fresh(call) if dice.random() < 0.5 else {}))
+
+
+SHAPE = {"heads": 4, "kv_heads": 1, "dim": 128}
+VARIANT = jitkern.plan(jitkern.paged_attention, **cached("cpu", [1], **SHAPE)).problem.variant
+
+
+@pytest.mark.parametrize("config", legal_configs(VARIANT)[::3], ids=lambda config: str([*vars(config).values()]))
+def test_forced_configs_at_their_edges(device, monkeypatch, use_sms, config):
+    monkeypatch.setenv("JITKERN_KERNEL", force("paged_attention", config))
+    use_sms(16)
+    keys = config.block_n
+    call = cached(device, [keys - 1, keys + 1, 0, 40 * keys, keys], [1, 5, 1, 1, 13], **SHAPE)
+    assert jitkern.plan(jitkern.paged_attention, **call).config == config
+    check(call, causal=True)

@@ -164,9 +164,12 @@ template <typename T> INLINE void copy_async(u32 to, const T* from) {
 
 // 16 bytes, past L1. Unless `present`, they are zeros and `from` is not touched.
 INLINE void copy_or_clear_async(u32 to, const void* from, bool present, Eviction eviction) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0;"
+                 " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
                  ::"r"(to), "l"(from), "r"(int(present)), "l"(u64(eviction)) : "memory");
 }
+
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // One of the barrier's counted arrivals, made when this thread's earlier copies have landed.
 INLINE void barrier_arrive_after_copies(u32 barrier) {
@@ -311,7 +314,8 @@ template <typename Wide, typename Narrow> INLINE u32 widen_fp8(u16 pair) {
     else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
     if constexpr (same_type<Wide, f16>) return halves;
     float low, high;
-    asm("{ .reg .b16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; }" : "=f"(low), "=f"(high) : "r"(halves));
+    asm("{ .reg .b16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; }"
+        : "=f"(low), "=f"(high) : "r"(halves));
     return __byte_perm(bits_of(low), bits_of(high), 0x7632);
 }
 

@@ -244,7 +244,7 @@ def test_copying_or_clearing_and_widening(device, wide, narrow):
         if (thread == 0) {
             prefetch_global(p.x);
             for (int i = 0; i < 17; ++i) copy_or_clear_async(base + 16 * i, p.x + 4 * i, i < 16, Eviction::first);
-            barrier_arrive_after_copies(barrier), barrier_wait(barrier, 0);
+            wait_for_copies();
             for (int i = 0; i < 136; ++i)
                 store_global((u32*)p.y + i, widen_fp8<Wide, Narrow>(load_shared<u16>(base + 2 * i)));
         }"""

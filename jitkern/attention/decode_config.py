@@ -56,9 +56,7 @@ def legal_configs(variant: PagedVariant) -> list[DecodeConfig]:
 
 def choose_decode(problem: PagedProblem, selection: Selection) -> DecodeConfig:
     """Four warps leave registers for the merge to start early, which saves 1 µs. Eight are faster on full tiles."""
-    surplus = problem.q_rows - problem.sequences if problem.packed else 0
-    long = typical_rows(problem) > 32 or (problem.variant.narrow and surplus > _MAX_SPECULATED * problem.sequences)
-    return _best(problem.variant, 8 if long else 4, selection)
+    return _best(problem.variant, 8 if typical_rows(problem) > 32 else 4, selection)
 
 
 @lru_cache(maxsize=1024)

@@ -27,7 +27,7 @@ Q, K, V, OUT, LSE, COUNTER, NULL, SINKS, CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, 
 
 _MAP_SLOTS = (Q, K, V, OUT)
 _POINTER_SLOTS = (OUT, LSE, SINKS, COUNTER, CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
-_SLOTS = (*_MAP_SLOTS, *_POINTER_SLOTS, *[NULL] * 6)  # and a paged cache's keys, values and tables
+_SLOTS = (*_MAP_SLOTS, *_POINTER_SLOTS, *[NULL] * 8)  # and a paged cache's keys, values, scales and tables
 _UNPAGED = Cache()
 
 # The units that are taken side by side at the finish should fit this much of L2, with this many tiles for each SM.
@@ -57,7 +57,7 @@ class Shape(NamedTuple):
 _PARAMETERS = Parameters(
     len(_MAP_SLOTS),
     len(_SLOTS) - len(_MAP_SLOTS),
-    (*[Strides] * 4, Band, Paging, CacheRows, CacheRows, Boxes, Shape, Scaling),
+    (*[Strides] * 4, Band, Paging, CacheRows, CacheRows, Strides, Strides, Boxes, Shape, Scaling),
 )
 
 
@@ -72,15 +72,16 @@ def stored_columns(dtype: torch.dtype, dim: int) -> int:
 
 
 @cache
-def forward_kernel(variant: Variant, config: Config, paged: bool) -> Kernel:
+def forward_kernel(variant: Variant, config: Config, cache_dtype: torch.dtype | None) -> Kernel:
     element, v_dim = element_type(variant.dtype), round_up(variant.v_dim, 8)
     producer_registers, consumer_registers = REGISTERS[config.warpgroups]
     constants: dict[str, Constant] = {
         "Element": element,
         "Sink": variant.sink_dtype,
         "PARTS": variant.dtype.itemsize // 2,
-        "PAGED": paged,
-        "DIM": variant.dim if paged else round_up(variant.dim, 16),
+        "PAGED": cache_dtype is not None,
+        "Cached": cache_dtype or element,
+        "DIM": variant.dim if cache_dtype else round_up(variant.dim, 16),
         "V_DIM": v_dim,
         "WINDOWED": variant.windowed,
         "SCORE": variant.score,
@@ -117,13 +118,14 @@ def plan_config(
     strides: tuple[Strides, ...],
     config: Config,
     sms: int,
+    cache_dtype: torch.dtype | None = None,
     cache: Cache = _UNPAGED,
     skipped: int = 0,
 ) -> Plan:
-    """With `cache`, k and v are paged. Packed sequences of at most `skipped` rows are left out."""
+    """With `cache_dtype`, k and v are paged. Packed sequences of at most `skipped` rows are left out."""
     q, k, v, out = strides
     kernel, maps, key_bytes = _length_free(
-        problem.variant, config, cache is not _UNPAGED, cache.boxes.rows, q[1:], k[1:], v[1:], out[1:]
+        problem.variant, config, cache_dtype, cache.boxes.rows, q[1:], k[1:], v[1:], out[1:]
     )
 
     # Each packed sequence may end in a partial tile, and so may the rows before the first and after the last.
@@ -155,7 +157,7 @@ def plan_config(
 
 @lru_cache(maxsize=4096)
 def _length_free(
-    variant: Variant, config: Config, paged: bool, box_rows: int, *strides: tuple[int, ...]
+    variant: Variant, config: Config, cache_dtype: torch.dtype | None, box_rows: int, *strides: tuple[int, ...]
 ) -> tuple[Kernel, tuple[TensorMap, ...], int]:
     """From the row and head strides of q, k, v and out: the kernel, its maps, and the bytes of a key and its value."""
     qk, v = stored_columns(variant.dtype, variant.dim), stored_columns(variant.dtype, variant.v_dim)
@@ -164,4 +166,4 @@ def _length_free(
     maps = tuple(
         rows_map(element_type(variant.dtype), *shape, *pair) for shape, pair in zip(shapes, strides, strict=True)
     )
-    return forward_kernel(variant, config, paged), maps, 2 * (qk + v)
+    return forward_kernel(variant, config, cache_dtype), maps, 2 * (qk + v)

@@ -125,12 +125,10 @@ def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Pl
         inverse(tiles),
         inverse(teams),
     )
-    cache = Cache(
-        paging, cache_rows("k_cache", layout.strides[1], paging), cache_rows("v_cache", layout.strides[2], paging)
-    )
+    k_rows, v_rows = cache_rows("k_cache", layout.strides[1], paging), cache_rows("v_cache", layout.strides[2], paging)
     # No sequence is longer, and the schedule can then sum in 32 bits.
     band = Band(max(problem.band.lower, -MAX_ROWS), min(problem.band.upper, MAX_ROWS), problem.band.from_end)
-    records = (*layout.strides, band, *cache[:3], batch, problem.scaling)
+    records = (*layout.strides, band, paging, k_rows, v_rows, batch, problem.scaling)
 
     launches: list[Launch] = []
     scratch_bytes = 0
@@ -142,6 +140,7 @@ def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Pl
         return Plan("paged_attention", problem, config, tuple(launches))
 
     if problem.q_rows > longest:
+        cache = Cache(paging, k_rows, v_rows, layout.strides[4], layout.strides[5])
         prefill = plan_prefill(problem, layout.strides[:4], cache, layout.alignment, longest, target.sms)
         launches += prefill.launches
         scratch_bytes = prefill.workspace_bytes  # which it is done with before the decode kernel starts
@@ -205,6 +204,7 @@ def _decode_kernel(variant: PagedVariant, config: DecodeConfig) -> Kernel:
         "Staged": variant.staged_dtype,
         "DIM": variant.dim,
         "LATENT": latent,
+        "PARTS": 1,
         "SCORE": variant.score,
         "BLOCK_N": config.block_n,
         "STAGES": config.stages,

@@ -36,6 +36,8 @@ class Cache(NamedTuple):
     paging: Paging = Paging()
     k_rows: CacheRows = CacheRows()
     v_rows: CacheRows = CacheRows()
+    k_scale: Strides = Strides(0, 0, 0)
+    v_scale: Strides = Strides(0, 0, 0)
     boxes: Boxes = Boxes()
 
 

@@ -21,7 +21,7 @@ _DECODED_ROWS = 128
 # Mirrors the maps and pointers of Params in forward_layout.cuh.
 _POINTERS = (
     *("q", "k_cache", "v_cache", "out", "out", "lse", "sinks", "scratch", "cu_seqlens_q", *["null"] * 5),
-    *("k_cache", "v_cache", "page_table", "lengths", "k_starts", "cu_seqlens_new"),
+    *("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "lengths", "k_starts", "cu_seqlens_new"),
 )
 _SLOTS = tuple(map(ADDRESSES.index, _POINTERS))
 _NULL, _COUNTER = ADDRESSES.index("null"), ADDRESSES.index("scratch")
@@ -34,7 +34,7 @@ def longest_decoded(problem: PagedProblem, sms: int) -> int:
     """
     variant = problem.variant
     tokens = 2 * (problem.q_rows - problem.sequences) if problem.packed else problem.q_rows * problem.sequences
-    if variant.latent or variant.narrow or tokens * problem.heads < sms * TILE_ROWS:
+    if variant.latent or tokens * problem.heads < sms * TILE_ROWS:
         return INT32_MAX
     return max(_DECODED_ROWS // variant.group, 1)
 
@@ -51,11 +51,11 @@ def plan_prefill(
     forced = select("attention", settings().kernel)
     config = choose(typical, Target(sms, replace(forced, fields=(("cluster", "1"), *forced.fields))))
 
-    # A window's first box begins early, so there boxes are small.
-    choices = (16,) if variant.windowed and alignment else (64, 16)
+    # A window's first box begins early, so there boxes are small. FP8 passes through the loader's registers.
+    choices = () if own.narrow else (16,) if variant.windowed and alignment else (64, 16)
     rows = next((rows for rows in choices if alignment % rows == config.block_n % rows == 0), 0)
     cache = cache._replace(boxes=Boxes(rows))
-    plan = plan_config(plain, strides, config, sms, cache, skipped)
+    plan = plan_config(plain, strides, config, sms, own.cache_dtype, cache, skipped)
     *reset, forward = plan.launches
     slots = tuple(_NULL if slot == _COUNTER and not reset else slot for slot in _SLOTS)
     launches = (*[launch._replace(slots=(_COUNTER,)) for launch in reset], forward._replace(slots=slots))

@@ -34,7 +34,7 @@ INLINE void load_queries(QTile q, int row, u32 (&queries)[QK_STEPS][4]) {
     }
 }
 
-// Calls use(step, operands) for each 16 columns of a strip. Matrices 0 and 1 are its first 16 bytes, of eight keys each.
+// Calls use(step, matrices) for each 16 columns of a strip. Matrices 0 and 1 hold 16 bytes of eight keys each.
 template <int STEPS, bool TRANSPOSE, typename Tile, typename Use> INLINE void read_strip(Tile tile, int key, Use use) {
     const u32 lane = u32(thread_index()) % 32;
 #pragma unroll

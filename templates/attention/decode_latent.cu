@@ -5,16 +5,12 @@
 // columns. A step holds the tensor cores for 2200 clocks and takes about 3000, while the next one loads. With 16 heads
 // the loads take 5700, and the padding is free.
 #include "attention/decode_producers.cuh"
+#include "attention/fragments.cuh"
 
 constexpr int COLUMNS = V_DIM / 2;
 
 // Named barriers. The last is one for each stage.
 enum Meeting { WIDENED = 1, SCORED, TOTALLED, WEIGHED };
-
-template <typename T, int COUNT> INLINE void pin(T (&values)[COUNT]) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) pin(values[i]);
-}
 
 // What a thread of the first warpgroup hands to its twin in the second. The weights take the place of the keys' last
 // panel, which is not part of the values. Factors have a place for each stage, and two for those that end a tile.
@@ -24,35 +20,11 @@ struct Handover {
     Shared shared;
     u32 thread = u32(thread_index()) % 128;
 
-    INLINE u32 weights(u32 stage, int i) const { return shared.k(stage).box(KTile::PANELS - 1) + (128 * i + thread) * 16; }
+    INLINE u32 weights(u32 stage, int i) const {
+        return shared.k(stage).box(KTile::PANELS - 1) + (128 * i + thread) * 16;
+    }
     INLINE u32 factors(u32 place) const { return shared.exchange() + (128 * place + thread) * 8; }
 };
-
-// By both warpgroups: turns the FP8 rows that landed in a tile into 16-bit ones, in place.
-template <typename Narrow> INLINE void widen_tile(KTile tile) {
-    constexpr int ROUNDS = DIM / 64, BATCH = 3;
-    const u32 thread = thread_index() - 128, row = thread % 64, own = thread / 64 * 16;
-#pragma unroll
-    for (int first = 0; first < ROUNDS; first += BATCH) {
-        Words4 narrow[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-            narrow[i] = load_shared<Words4>(landing_place<Narrow>(tile, row, 64 * (first + i) + own));
-#pragma unroll
-        for (int i = 0; i < 2 * BATCH; ++i) {
-            Words4 wide;
-#pragma unroll
-            for (int pair = 0; pair < 4; ++pair)
-                wide.word[pair] = widen_fp8<Element, Narrow>(narrow[i / 2].word[i % 2 * 2 + pair / 2] >> pair % 2 * 16);
-            store_shared(tile.at(row, 64 * (first + i / 2) + own + i % 2 * 8), wide);
-        }
-    }
-    fence_async_proxy();
-    named_sync(WIDENED, 256);
-}
-
-// Which of the tile's rows is the thread's first or second.
-INLINE int own_row(int half) { return u32(thread_index()) % 128 / 32 * 16 + u32(thread_index()) % 32 / 4 + 8 * half; }
 
 INLINE void write_output(const Params& params, const Work& work, int first_column, const float (&output)[COLUMNS / 2],
                          Float2 factors) {
@@ -67,11 +39,13 @@ INLINE void write_output(const Params& params, const Work& work, int first_colum
         if (to.whole) {
 #pragma unroll
             for (int chunk = 0; chunk < COLUMNS / 8; ++chunk)
-                store_global(reinterpret_cast<u32*>(to.output) + pair + 4 * chunk, pack<Element>(scaled(chunk, 0), scaled(chunk, 1)));
+                store_global(reinterpret_cast<u32*>(to.output) + pair + 4 * chunk,
+                             pack<Element>(scaled(chunk, 0), scaled(chunk, 1)));
         } else {
 #pragma unroll
             for (int chunk = 0; chunk < COLUMNS / 8; ++chunk)
-                store_global(reinterpret_cast<Float2*>(to.output) + pair + 4 * chunk, {scaled(chunk, 0), scaled(chunk, 1)});
+                store_global(reinterpret_cast<Float2*>(to.output) + pair + 4 * chunk,
+                             {scaled(chunk, 0), scaled(chunk, 1)});
         }
     }
 }
@@ -80,18 +54,19 @@ template <bool LEADS> INLINE void attend(const Params& params, Shared shared, in
     constexpr int FIRST_COLUMN = LEADS ? 0 : COLUMNS;
     const Handover handover{shared};
     float scores[BLOCK_N / 2] = {}, output[COLUMNS / 2] = {}, factors[2] = {};
-    u32 weights[BLOCK_N / 4] = {};
+    u32 rounded[PARTS][BLOCK_N / 4] = {}, (&weights)[BLOCK_N / 4] = rounded[0];
     Softmax softmax;
     Slot<1> q_slot;
     Slot<STAGES> slot;
 
     const auto multiply_keys = [&] {
+        const QTile q = shared.q();
         const KTile k = shared.k(slot.stage);
         pin(scores);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < DIM / 16; ++i)
-            Wgmma<BLOCK_N, Element, Element>::from_shared<false, false>(scores, shared.q().k_major(0, i), k.k_major(0, i),
+            Wgmma<BLOCK_N, Element, Element>::from_shared<false, false>(scores, q.k_major(0, i), k.k_major(0, i),
                                                                         i > 0);
         wgmma_commit();
         wgmma_wait<0>();
@@ -103,8 +78,7 @@ template <bool LEADS> INLINE void attend(const Params& params, Shared shared, in
         work.score(scores, 16 * warp, step * BLOCK_N, params.scaling);
         const bool rescale = step == work.begin ? softmax.weigh<true>(scores, params.scaling, factors)
                                                 : softmax.weigh<false>(scores, params.scaling, factors);
-#pragma unroll
-        for (int i = 0; i < BLOCK_N / 4; ++i) weights[i] = pack<Element>(scores[2 * i], scores[2 * i + 1]);
+        round_to_operand(scores, rounded);
         return rescale;
     };
 
@@ -154,7 +128,11 @@ template <bool LEADS> INLINE void attend(const Params& params, Shared shared, in
 
         for (int step = work.begin; step < work.end; ++step, slot.next()) {
             shared.ring().wait_full(slot);
-            if constexpr (NARROW) widen_tile<Cached>(shared.k(slot.stage));
+            if constexpr (NARROW) {
+                widen_rows<Element, Cached, DIM, 64, 4, 3>(shared.k(slot.stage), thread_index());
+                fence_async_proxy();
+                named_sync(WIDENED, 256);
+            }
             bool rescale;
             if constexpr (LEADS) {
                 multiply_keys();
@@ -176,7 +154,7 @@ template <bool LEADS> INLINE void attend(const Params& params, Shared shared, in
         if (LEADS && has_rows) {
             const auto finish = [&](int half) {
                 const Weight weight{softmax.reference[half], softmax.whole_sum(half)};
-                const bool writes = own_row(half) < work.rows.count && thread_index() % 4 == 0;
+                const bool writes = int(own_row(half)) < work.rows.count && thread_index() % 4 == 0;
                 return Destination(params, work.rows, work.piece, own_row(half)).finish(params, weight, writes);
             };
             store_shared(totals, Float2{finish(0), finish(1)});

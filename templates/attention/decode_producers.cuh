@@ -49,9 +49,10 @@ INLINE void load_tiles(const Params& params, Shared shared, Member member) {
     const auto load_queries = [&](const QueryRows& rows) {
         shared.q_ring().wait_empty(q_slot), q_slot.next();
 #pragma unroll 1
-        for (int row = own; row < ceil_div(rows.count, 16) * 16; row += ROUND)
-            copy_row<Element, DIM, PADDED>(shared.q(), row, params.q + rows.offset(params.q_strides, row) + lane_offset(),
-                                           row < rows.count, Eviction::normal);
+        for (int row = own; row < ceil_div(rows.count, 16) * 16; row += ROUND) {
+            const char* const from = params.q + rows.offset(params.q_strides, row) + lane_offset();
+            copy_row<Element, DIM, PADDED>(shared.q(), row, from, row < rows.count, Eviction::normal);
+        }
         barrier_arrive_after_copies(shared.q_ring().full(0));
     };
 
@@ -66,10 +67,11 @@ INLINE void load_tiles(const Params& params, Shared shared, Member member) {
         for (int first = 0; first < BLOCK_N; first += ROUND) {
             if (first + ROUND > BLOCK_N && first + own >= BLOCK_N) break;
             const int row = places[first / ROUND].row, page = params.paging.clamped(places[first / ROUND].page);
-            const auto from = [&](const CacheRows& rows, const char* start) { return rows.at(start, rows.index(page, row)); };
-            copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), first + own, from(params.k_rows, k), row >= 0, Eviction::first);
+            const char* const key = params.k_rows.at(k, params.k_rows.index(page, row));
+            const char* const value = params.v_rows.at(v, params.v_rows.index(page, row));
+            copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), first + own, key, row >= 0, Eviction::first);
             if constexpr (!LATENT)
-                copy_row<Cached, V_DIM>(shared.v(slot.stage), first + own, from(params.v_rows, v), row >= 0, Eviction::first);
+                copy_row<Cached, V_DIM>(shared.v(slot.stage), first + own, value, row >= 0, Eviction::first);
         }
         barrier_arrive_after_copies(shared.ring().full(slot.stage));
         sync_warp();

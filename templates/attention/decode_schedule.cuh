@@ -126,7 +126,8 @@ template <typename Take> INLINE Split walk_span(const Params& params, Member mem
                 if (!work.exists() || work.rows.count <= 0) continue;
                 take(work, sequence);
                 if (work.piece != CONTINUED) continue;
-                const int first_team = at / share, last_team = lesser<u32>((at + steps - 1) / share, params.batch.teams - 1);
+                const int first_team = at / share;
+                const int last_team = lesser<u32>((at + steps - 1) / share, params.batch.teams - 1);
                 continued = {work.rows, first_team, u16(last_team - first_team + 1)};
                 while (PIECES_OF_LANE << continued.lane_bits < continued.pieces) ++continued.lane_bits;
             }

@@ -18,6 +18,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
     float scores[BLOCK_N / 2] = {}, output[V_DIM / 2] = {};
     float factors[2] = {};  // that the output's two rows are next multiplied by
     u32 weights[PARTS][BLOCK_N / 4] = {};
+    float k_scale = 1;
     bool accumulate = false;
     Softmax softmax;
     VisibleKeys keys{};
@@ -68,6 +69,10 @@ INLINE void attend(const Params& params, Shared shared, int group) {
             if constexpr (!STAGED) q_ring.release(q_slot.stage);
             q_slot.next();
         }
+        if constexpr (NARROW) {
+#pragma unroll
+            for (float& score : scores) score *= k_scale;
+        }
         transform_scores<SCORE, PARTS == 2>(scores, params.scaling);
         const int key = block * BLOCK_N, tokens[2] = {int(own_row(0) / PACK), int(own_row(1) / PACK)};
         if (key + BLOCK_N > lesser(keys.upper, keys.count))
@@ -105,6 +110,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
         if (!work.exists()) break;
         keys = work.keys, block = last_block(work);
         keys.lower += first_token(group), keys.upper += first_token(group);
+        k_scale = scale_of(work, params.k_scale, params.k_scale_strides);
         q_ring.wait_full(q_slot);
 
         // Before the first tile there is no output to finish. Computing one anyway saves a third copy of the step.

@@ -16,16 +16,24 @@ struct Params {
     const Sink* sinks;  // may be null
     u32* counter;       // of the tiles drawn so far; if null, tiles are dealt out in a fixed order
     Sequences queries, keys;
-    const char *k, *v;  // these and the cache's tables are null unless PAGED, and then `keys` are
+    const char *k, *v, *k_scale, *v_scale;  // these and the cache's tables are null unless PAGED
     CacheTables cache;
     Strides q_strides, k_strides, v_strides, out_strides;
     Band band;
     Paging paging;
     CacheRows k_rows, v_rows;
+    Strides k_scale_strides, v_scale_strides;
     Boxes boxes;
     Shape shape;
     Scaling scaling;
 };
+
+constexpr bool NARROW = sizeof(Cached) == 1;
+
+// Rows outside all sequences have no keys, and no scales either.
+INLINE float scale_of(const Work& work, const char* scales, const Strides& strides) {
+    return NARROW && work.keys.count ? load_scale(scales, strides, work.sequence, work.kv_head) : 1;
+}
 
 // A warpgroup's 64 rows are TOKENS tokens of PACK heads each. A cluster's warpgroups share one piece of work.
 constexpr int TOKENS = 64 / PACK, WORK_TOKENS = TOKENS * WARPGROUPS * CLUSTER;

@@ -33,7 +33,7 @@ INLINE void write_totals(const Params& params, const Work& work, int group, cons
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
         if (own_token(group, row) >= work.tokens) totals[row] = {0, MINUS_INFINITY};
-        factors[row] = totals[row].factor;
+        factors[row] = totals[row].factor * scale_of(work, params.v_scale, params.v_scale_strides);
     }
     if (params.lse) {
         const int row = u32(thread_index()) % 4, token = own_token(group, row);

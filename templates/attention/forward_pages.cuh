@@ -13,7 +13,7 @@ template <bool KEYS> struct PageLoader {
     Slot<STAGES> slot = {};
 
     INLINE void run() {
-        if (params.boxes.rows == 0) load_all<0>();
+        if (NARROW || params.boxes.rows == 0) load_all<0>();
         else if (params.boxes.rows == 16) load_all<16>();
         else if constexpr (BLOCK_N % 64 == 0) load_all<64>();
     }
@@ -30,7 +30,13 @@ private:
         for (int i = 0; i < STAGES; ++i, slot.next()) barrier_wait(ring.full(slot.stage), slot.phase ^ 1);
     }
 
-    INLINE int lane() const { return u32(thread_index()) % 32; }
+    // With FP8 it is opaque, or what follows from it stays in registers, of which the warp may have only 32.
+    INLINE int lane() const {
+        u32 thread = thread_index();
+        if constexpr (NARROW) pin(thread);
+        return thread % 32;
+    }
+
     INLINE int row_of_key(const Work& work, int key) const { return params.paging.place(work.keys.first + key).row; }
 
     INLINE int page_of_key(const Work& work, int key) const {
@@ -51,8 +57,8 @@ private:
         int key = (last_block(work) - lane() / BOXES) * BLOCK_N + lane() % BOXES * ROWS, page = page_of_key(work, key);
 #pragma unroll 1
         for (int block = last_block(work); block >= 0;) {
-            const Rows own(KEYS ? params.k_strides : params.v_strides, params.paging.clamped(page), row_of_key(work, key),
-                           work.kv_head, clamp(work.keys.count - key, 0, ROWS));
+            const Rows own(KEYS ? params.k_strides : params.v_strides, params.paging.clamped(page),
+                           row_of_key(work, key), work.kv_head, clamp(work.keys.count - key, 0, ROWS));
             page = page_of_key(work, key -= BLOCKS * BLOCK_N);
 #pragma unroll 1
             for (int first = 0; first < BLOCKS * BOXES && block >= 0; first += BOXES, --block, slot.next()) {
@@ -64,8 +70,8 @@ private:
                     if (!elect_one()) continue;
 #pragma unroll
                     for (int panel = 0; panel < Tile::PANELS; ++panel)
-                        tma_load(tile.box(panel, box * ROWS), KEYS ? params.k_map : params.v_map, rows.at(64 * panel, 0),
-                                 ring.full(slot.stage));
+                        tma_load(tile.box(panel, box * ROWS), KEYS ? params.k_map : params.v_map,
+                                 rows.at(64 * panel, 0), ring.full(slot.stage));
                 }
             }
         }
@@ -91,10 +97,22 @@ private:
             const Tile tile = await_tile(work, block);
 #pragma unroll
             for (int row = 0; row < BLOCK_N; row += 4)  // the swizzle repeats every eight rows
-                copy_row<Element, COLUMNS, PADDED>(Tile{tile.box(0, row / 8 * 8)}, row % 8 + lane() / 8,
-                                                   cache.at(head, shuffle(indices[row / 32], row % 32 + lane() / 8)),
-                                                   row < present, Eviction::normal);
-            barrier_arrive_after_copies(ring.full(slot.stage));
+                copy_row<Cached, COLUMNS, PADDED>(Tile{tile.box(0, row / 8 * 8)}, row % 8 + lane() / 8,
+                                                  cache.at(head, shuffle(indices[row / 32], row % 32 + lane() / 8)),
+                                                  row < present, Eviction::normal);
+            if constexpr (NARROW) widen(tile);
+            else barrier_arrive_after_copies(ring.full(slot.stage));
         }
+    }
+
+    INLINE void widen(Tile tile) const {
+        wait_for_copies();
+        sync_warp();
+        constexpr int BATCH = PRODUCER_REGISTERS > 32 ? 2 : 1;
+#pragma unroll 1
+        for (int row = 0; row < BLOCK_N; row += 16)
+            widen_rows<Element, Cached, COLUMNS, 16, 2, BATCH>(Tile{tile.box(0, row)}, lane());
+        fence_async_proxy();
+        barrier_arrive(ring.full(slot.stage));
     }
 };

@@ -11,11 +11,6 @@ struct Batch {
     u32 tiles_inverse, teams_inverse;
 };
 
-// One for each sequence and KV head, or none.
-INLINE float load_scale(const char* scales, const Strides& strides, int sequence, int kv_head) {
-    return scales ? load_global(reinterpret_cast<const float*>(scales + strides.offset(sequence, 0, kv_head))) : 1;
-}
-
 struct Params {
     const char* q;
     char *k, *v, *out;
@@ -25,7 +20,8 @@ struct Params {
     const char *k_scale, *v_scale, *new_k, *new_v;
     const int* q_offsets;
     CacheTables cache;
-    Strides q_strides, k_strides, v_strides, out_strides, k_scale_strides, v_scale_strides, new_k_strides, new_v_strides;
+    Strides q_strides, k_strides, v_strides, out_strides;
+    Strides k_scale_strides, v_scale_strides, new_k_strides, new_v_strides;
     Band band;
     Paging paging;
     CacheRows k_rows, v_rows;

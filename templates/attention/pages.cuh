@@ -41,7 +41,9 @@ struct CacheRows {
     u32 page, row, unit;
 
     INLINE u32 index(u32 page_index, u32 row_index) const { return page_index * page + row_index * row; }
-    INLINE const char* chunk_of_lane(const char* cache, int kv_head) const { return cache + kv_head * head + lane_offset(); }
+    INLINE const char* chunk_of_lane(const char* cache, int kv_head) const {
+        return cache + kv_head * head + lane_offset();
+    }
     INLINE const char* at(const char* start, u32 index) const { return start + u64(index) * unit; }
 };
 
@@ -71,6 +73,11 @@ struct CacheTables {
     }
 };
 
+// Of an FP8 cache: one for each sequence and KV head, or none.
+INLINE float load_scale(const char* scales, const Strides& strides, int sequence, int kv_head) {
+    return scales ? load_global(reinterpret_cast<const float*>(scales + strides.offset(sequence, 0, kv_head))) : 1;
+}
+
 // FP8 elements that are yet to be widened wait within the 32 bytes that they will fill, and so that the eight lanes of
 // a row hit different banks.
 template <typename T, typename Tile> INLINE u32 landing_place(Tile tile, int row, u32 column) {
@@ -89,5 +96,30 @@ INLINE void copy_row(Tile tile, int row, const char* from, bool present, Evictio
         if (first + 8 * CHUNK <= PADDED || column < PADDED)
             copy_or_clear_async(to + first / Tile::PANEL_COLUMNS * Tile::PANEL_BYTES, from + first * sizeof(T),
                                 present && (COLUMNS == PADDED || column < COLUMNS), eviction);
+    }
+}
+
+// Turns FP8 rows that landed in a tile into 16-bit ones, in place. ROWS x PHASES threads take its first ROWS rows,
+// and each has BATCH loads in flight.
+template <typename Wide, typename Narrow, int COLUMNS, int ROWS, int PHASES, int BATCH, typename Tile>
+INLINE void widen_rows(Tile tile, u32 thread) {
+    const u32 row = thread % ROWS;
+    const auto column = [&](int round) { return 16 * (PHASES * round + thread / ROWS % PHASES); };
+    const auto exists = [&](int round) { return 16 * PHASES * (round + 1) <= COLUMNS || column(round) < COLUMNS; };
+#pragma unroll
+    for (int first = 0; first < ceil_div(COLUMNS, 16 * PHASES); first += BATCH) {
+        Words4 narrow[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+            if (exists(first + i)) narrow[i] = load_shared<Words4>(landing_place<Narrow>(tile, row, column(first + i)));
+#pragma unroll
+        for (int i = 0; i < 2 * BATCH; ++i) {
+            if (!exists(first + i / 2)) continue;
+            Words4 wide;
+#pragma unroll
+            for (int pair = 0; pair < 4; ++pair)
+                wide.word[pair] = widen_fp8<Wide, Narrow>(narrow[i / 2].word[i % 2 * 2 + pair / 2] >> pair % 2 * 16);
+            store_shared(tile.at(row, column(first + i / 2) + i % 2 * 8), wide);
+        }
     }
 }

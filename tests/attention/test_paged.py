@@ -168,6 +168,10 @@ def test_fp8_caches(device, dtype, cache_dtype, dim):
     check(call, **new, k_scale=scales[0], v_scale=scales[1], causal=True)
     check(call, **fresh(call, dtype=cache_dtype), k_scale=scales[0], v_scale=scales[1], causal=True)
 
+    call = cached(device, [270, 0, 131], [2, 70, 120], dim=dim, dtype=dtype, cache_dtype=cache_dtype)
+    assert "forward" in kernel_names(call)
+    check(call, k_scale=scales[0], v_scale=scales[1], causal=True)
+
 
 @pytest.mark.parametrize(
     ("heads", "tokens", "cache_dtype"), [(16, 1, torch.bfloat16), (16, 5, torch.bfloat16), (16, 1, E4M3)]

@@ -136,6 +136,7 @@ def test_kernels_and_workspace_do_not_follow_the_request():
         {},
         {"dim": 64, "softcap": 30.0},
         {"cache_dtype": E4M3},
+        {"cache_dtype": E4M3, "tokens": 2048, "dim": 64},
         {"cache_dtype": E4M3, "tokens": 16},
         {"tokens": 2048, "causal": True},
         {"tokens": 2048, "dim": 64, "window": (127, 0)},

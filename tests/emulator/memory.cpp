@@ -259,6 +259,10 @@ void copy_or_clear_async(u32 to, const void* from, bool present, Eviction) {
     self->copies.push_back(start_copy(*self->block, to, present ? global(from, 16, 16) : &ZEROS, 16));
 }
 
+void wait_for_copies() {
+    while (self->copies_landed < self->copies.size()) self->copies[self->copies_landed++]();
+}
+
 void barrier_arrive_after_copies(u32 address) {
     Barrier* barrier = &barrier_in(*self->block, address);
     transfers.push_back({self->block, barrier, [=, thread = self, issued = self->copies.size()] {

@@ -116,7 +116,9 @@ template <bool TRANSPOSE> void store_matrices(u32 address, u32 first, u32 second
     emulator::store_matrices(address, words, TRANSPOSE);
 }
 
-template <bool TRANSPOSE> void load_matrices(u32 address, u32* four) { emulator::load_matrices(address, four, TRANSPOSE); }
+template <bool TRANSPOSE> void load_matrices(u32 address, u32* four) {
+    emulator::load_matrices(address, four, TRANSPOSE);
+}
 
 inline void prefetch_global(const void*) {}
 u32 atomic_add(u32* address, u32 value);
@@ -134,6 +136,7 @@ enum class Eviction { normal, first, last };
 void send_to_block(int rank, u32 address, Float4 value, u32 barrier);
 template <typename T> void copy_async(u32 to, const T* from) { emulator::copy_async(to, from, sizeof(T)); }
 void copy_or_clear_async(u32 to, const void* from, bool present, Eviction);
+void wait_for_copies();
 void barrier_arrive_after_copies(u32 barrier);
 
 // ---- TMA

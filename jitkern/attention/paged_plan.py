@@ -208,7 +208,6 @@ def _decode_kernel(variant: PagedVariant, config: DecodeConfig) -> Kernel:
         "SCORE": variant.score,
         "BLOCK_N": config.block_n,
         "STAGES": config.stages,
-        "QUERIES_FIRST": config.queries_first,
         "EXCHANGE_BYTES": config.exchange_bytes(variant),
     }
     logger.info("paged_attention: %s for %s", config, variant)

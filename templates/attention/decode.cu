@@ -92,22 +92,27 @@ INLINE void share_rows(u32 to, int count, const Softmax& softmax, const float (&
     }
 }
 
-// The first vector of the output that a thread joins.
-INLINE u32 own_vector() { return thread_index() - 128; }
+// In the join a thread takes WIDTH vectors of a row, so that one token's rows usually take one round.
+constexpr int WIDTH = GROUP * VECTORS > 32 * CONSUMER_WARPS ? 2 : 1, ROW_THREADS = VECTORS / WIDTH;
 
-// By all consumers. Each 16 rows were shared by `slices` adjacent warps.
+INLINE u32 consumer_index() { return thread_index() - 128; }
+
+// By all consumers. Each 16 rows were shared by `slices` adjacent warps. `to` is for the thread's first round.
 INLINE void join_rows(const Params& params, Shared shared, const Work& work, int slices, Destination to) {
-    for (u32 vector = own_vector(); vector < work.rows.count * VECTORS; vector += 32 * CONSUMER_WARPS) {
-        const u32 row = vector / VECTORS, column = vector % VECTORS;
+    for (u32 index = consumer_index(); index < work.rows.count * ROW_THREADS; index += 32 * CONSUMER_WARPS) {
+        const u32 row = index / ROW_THREADS, column = index % ROW_THREADS;
         const u32 first = shared.exchange() + (row / 16 * 16 * slices + row % 16) * ROW_BYTES;
-        Partial parts[CONSUMER_WARPS];
+        Partial<WIDTH> parts[CONSUMER_WARPS];
 #pragma unroll
         for (int slice = 0; slice < CONSUMER_WARPS; ++slice) {
+            if (slice >= slices) continue;
             const u32 from = first + slice * 16 * ROW_BYTES;
-            if (slice < slices)
-                parts[slice] = {load_shared<Weight>(from + 64 * V_STEPS), load_shared<Float4>(from + 16 * column)};
+            parts[slice].weight = load_shared<Weight>(from + 64 * V_STEPS);
+#pragma unroll
+            for (int i = 0; i < WIDTH; ++i)
+                parts[slice].output[i] = load_shared<Float4>(from + 16 * (column + i * ROW_THREADS));
         }
-        if (vector != own_vector()) to = {params, work.rows, work.piece, int(row)};
+        if (index != consumer_index()) to = {params, work.rows, work.piece, int(row)};
         to.write(params, column, join(parts, params.scaling.exponent), work.v_scale);
     }
 }
@@ -121,7 +126,7 @@ INLINE void attend(const Params& params, Shared shared, int warp) {
         const int shift = (work.rows.count > 16) + (work.rows.count > 32), slices = CONSUMER_WARPS >> shift;
         const int row = (warp << shift) / CONSUMER_WARPS * 16;
         const int keys = row < work.rows.count ? work.keys.count : 0;
-        const Destination to(params, work.rows, work.piece, own_vector() / VECTORS);
+        const Destination to(params, work.rows, work.piece, consumer_index() / ROW_THREADS);
 
         u32 queries[QK_STEPS][4];
         shared.q_ring().wait_full(q_slot);
@@ -134,7 +139,7 @@ INLINE void attend(const Params& params, Shared shared, int warp) {
         const int first_key = work.begin * BLOCK_N + (warp & (slices - 1)) * 16;
         int key = first_key;
         for (int step = work.begin; step < work.end; ++step, slot.next()) {
-            shared.ring().wait_full(slot);
+            barrier_wait(shared.keys_full(slot.stage), slot.phase);
             for (; key < lesser((step + 1) * BLOCK_N, keys); key += 16 * slices) {
                 float scores[8], factors[2];
                 multiply_keys(shared.k(slot.stage), u32(key) / 16 % STRIPS * 16, queries, scores);
@@ -143,8 +148,10 @@ INLINE void attend(const Params& params, Shared shared, int warp) {
 #pragma unroll
                     for (int i = 0; i < 8 * V_STEPS; ++i) output[i] *= factors[row_of(i)];
                 }
+                shared.ring().wait_full(slot);
                 add_values(shared.v(slot.stage), u32(key) / 16 % STRIPS * 16, scores, output);
             }
+            shared.ring().wait_full(slot);  // for a warp that had no strip in this step
             sync_warp();
             shared.ring().release(slot.stage);
         }

@@ -17,7 +17,7 @@ struct alignas(16) Work {
     QueryRows rows;
     VisibleKeys keys;  // of the whole sequence
     int begin, end;
-    Piece piece;
+    Piece* piece;  // null if these are all its steps
     float k_scale, v_scale;
 
     INLINE bool exists() const { return begin < end; }
@@ -48,7 +48,8 @@ struct Shared {
     static constexpr int STAGE_BYTES = KTile::BYTES + (LATENT ? 0 : VTile::BYTES);
     static constexpr int EXCHANGE = QTile::BYTES + STAGES * STAGE_BYTES, PLACES = EXCHANGE + EXCHANGE_BYTES;
     static constexpr int WORK = PLACES + LOOKUPS * BLOCK_N * sizeof(Place), SEARCH = WORK + WORK_STAGES * sizeof(Work);
-    static constexpr int WORK_READY = SEARCH + 64, RING = WORK_READY + 8 * WORK_STAGES;
+    static constexpr int WORK_READY = SEARCH + 64, KEYS_FULL = WORK_READY + 8 * WORK_STAGES;
+    static constexpr int RING = KEYS_FULL + 8 * STAGES;
     static constexpr int LOOKUP_RING = RING + Pipeline<STAGES>::BYTES, Q_RING = LOOKUP_RING + Pipeline<LOOKUPS>::BYTES;
     static_assert(Q_RING + Pipeline<1>::BYTES <= SHARED_BYTES);
 
@@ -61,6 +62,7 @@ struct Shared {
     INLINE u32 place(u32 stage, int row) const { return base + PLACES + (stage * BLOCK_N + row) * u32(sizeof(Place)); }
     INLINE u32 search(int index) const { return base + SEARCH + 4 * index; }
     INLINE Pipeline<STAGES> ring() const { return {base + RING}; }
+    INLINE u32 keys_full(u32 stage) const { return base + KEYS_FULL + 8 * stage; }  // ahead of the values
     INLINE Pipeline<LOOKUPS> lookup_ring() const { return {base + LOOKUP_RING}; }
     INLINE Pipeline<1> q_ring() const { return {base + Q_RING}; }
 
@@ -75,6 +77,7 @@ struct Shared {
     INLINE void init() const {
         for (int count = 0; count < WORK_STAGES; ++count) barrier_init(work_ready(count), 1);
         ring().init(32 * LOADER_WARPS, CONSUMER_WARPS);
+        for (int stage = 0; stage < STAGES; ++stage) barrier_init(keys_full(stage), 32 * LOADER_WARPS);
         lookup_ring().init(32 + 1, LOADER_WARPS);
         q_ring().init(32 * LOADER_WARPS, CONSUMER_WARPS);
     }

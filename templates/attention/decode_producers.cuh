@@ -33,7 +33,7 @@ INLINE void find_pages(const Params& params, Shared shared, Member member, Start
         }
     });
     publish({});
-    if (params.batch.teams > 1 && lane == 0) store_global(&scratch_of(params, block_index()).continued, continued);
+    if (params.batch.teams > 1 && lane == 0) store_global(&member.scratch->split, continued);
     ring.wait_full(last);
 }
 
@@ -56,22 +56,29 @@ INLINE void load_tiles(const Params& params, Shared shared, Member member) {
         barrier_arrive_after_copies(shared.q_ring().full(0));
     };
 
-    const auto load_keys = [&] {
+    const auto load_step = [&] {
         shared.ring().wait_empty(slot);
         shared.lookup_ring().wait_full(lookup);
         Place places[ceil_div(BLOCK_N, ROUND)];
 #pragma unroll
         for (int first = 0; first < BLOCK_N; first += ROUND)
             places[first / ROUND] = load_shared<Place>(shared.place(lookup.stage, lesser(first + own, BLOCK_N - 1)));
+        const auto for_each_row = [&](const CacheRows& rows, const char* start, auto copy) {
 #pragma unroll
-        for (int first = 0; first < BLOCK_N; first += ROUND) {
-            if (first + ROUND > BLOCK_N && first + own >= BLOCK_N) break;
-            const int row = places[first / ROUND].row, page = params.paging.clamped(places[first / ROUND].page);
-            const char* const key = params.k_rows.at(k, params.k_rows.index(page, row));
-            const char* const value = params.v_rows.at(v, params.v_rows.index(page, row));
-            copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), first + own, key, row >= 0, Eviction::first);
-            if constexpr (!LATENT)
-                copy_row<Cached, V_DIM>(shared.v(slot.stage), first + own, value, row >= 0, Eviction::first);
+            for (int first = 0; first < BLOCK_N; first += ROUND) {
+                const auto [page, row] = places[first / ROUND];
+                if (first + ROUND <= BLOCK_N || first + own < BLOCK_N)
+                    copy(first + own, rows.at(start, rows.index(params.paging.clamped(page), row)), row >= 0);
+            }
+        };
+        for_each_row(params.k_rows, k, [&](int row, const char* from, bool present) {
+            copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), row, from, present, Eviction::first);
+        });
+        if constexpr (!LATENT) {
+            barrier_arrive_after_copies(shared.keys_full(slot.stage));
+            for_each_row(params.v_rows, v, [&](int row, const char* from, bool present) {
+                copy_row<Cached, V_DIM>(shared.v(slot.stage), row, from, present, Eviction::first);
+            });
         }
         barrier_arrive_after_copies(shared.ring().full(slot.stage));
         sync_warp();
@@ -82,15 +89,11 @@ INLINE void load_tiles(const Params& params, Shared shared, Member member) {
     for (u32 count = 0;; ++count) {
         const Work work = shared.await_work(count);
         if (!work.exists()) break;
-        if (QUERIES_FIRST) load_queries(work.rows);
+        load_queries(work.rows);
 #pragma unroll 1
-        for (int step = work.begin; step < work.end; ++step) {
-            load_keys();
-            if (!QUERIES_FIRST && step == work.begin) load_queries(work.rows);
-        }
+        for (int step = work.begin; step < work.end; ++step) load_step();
     }
     let_next_kernel_start();
-    shared.q_ring().wait_full({0, q_slot.phase ^ 1});
     shared.ring().wait_full(last);
 }
 
@@ -112,10 +115,10 @@ INLINE void prefetch_tables(const Params& params) {
 // By every thread. Calls consume(index of the warp) in the warps after the first four.
 template <typename Consume> INLINE void run_block(const Params& params, Shared shared, Consume consume) {
     const int warp = shuffle(thread_index() / 32, 0);
-    const Member member(params.batch);
+    const Member member(params);
     if (warp == 1 && elect_one()) shared.init();
     prefetch_tables(params);
-    settle_before_wait(params, member.team ^ member.kv_head ^ member.tile);
+    settle_before_wait(params, member.team ^ member.kv_head ^ member.tile ^ u64(member.scratch));
     sync_block();
     wait_for_previous_kernel();
     const Start start = find_start(params, shared, member.team);

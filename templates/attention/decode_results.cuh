@@ -25,62 +25,67 @@ struct alignas(16) Split {
     u16 pieces, lane_bits;  // of the merge's lanes that share them
 };
 
-// A block shares at most two tiles with others.
-enum Piece { CONTINUED, BEGUN, WHOLE };
-
 // A row's softmax over some of its keys. An LSE in its place would round the sum away beside huge logits.
 struct alignas(8) Weight { float reference = MINUS_INFINITY, sum = 0; };
 
-struct Results {
+struct Piece {
     Weight weights[64];
     Float4 outputs[64 * VECTORS];
 };
 
-// A block's part of the workspace.
+// A block's part of the workspace. It shares at most two tiles with others: it continues one, and begins one.
 struct Scratch {
-    Split continued;
-    Results results[2];
+    Split split;  // of the first
+    Piece continued, begun;
 };
 static_assert(sizeof(Scratch) == SCRATCH_BYTES);
 
-INLINE Scratch& scratch_of(const Params& params, int block) {
-    return reinterpret_cast<Scratch*>(params.scratch)[block];
+// The pieces of a tile are adjacent.
+INLINE Scratch* scratch_of(const Params& params, u32 member, u32 team) {
+    return reinterpret_cast<Scratch*>(params.scratch) + (member * params.batch.teams + team);
 }
 
-// Four columns of a row's output, not yet divided by the sum.
-struct Partial {
+// WIDTH vectors of a row's output, not yet divided by the sum.
+template <int WIDTH> struct Partial {
     Weight weight;
-    Float4 output = {};
+    Float4 output[WIDTH] = {};
 };
 
 // Joins the parts of `lanes` adjacent lanes. With more than one, the whole warp must call.
-template <int COUNT> INLINE Partial join(const Partial (&parts)[COUNT], float exponent, int lanes = 1) {
-    float top = MINUS_INFINITY, sums[5] = {};
+template <int WIDTH, int COUNT>
+INLINE Partial<WIDTH> join(const Partial<WIDTH> (&parts)[COUNT], float exponent, int lanes = 1) {
+    Partial<WIDTH> whole;
+    const auto for_each_sum = [&](const Partial<WIDTH>& part, auto visit) {
+        visit(whole.weight.sum, part.weight.sum);
 #pragma unroll
-    for (const Partial& part : parts) top = max_number(top, part.weight.reference);
+        for (int i = 0; i < WIDTH; ++i) {
+            auto& [x, y, z, w] = whole.output[i];
+            const Float4 term = part.output[i];
+            visit(x, term.x), visit(y, term.y), visit(z, term.z), visit(w, term.w);
+        }
+    };
+    float& top = whole.weight.reference;
+#pragma unroll
+    for (const auto& part : parts) top = max_number(top, part.weight.reference);
     for (int mask = 1; mask < lanes; mask *= 2) top = max_number(top, shuffle_xor(top, mask));
 #pragma unroll
-    for (const auto& [weight, output] : parts) {
-        const float factor = fast_exp2((weight.reference - (top == MINUS_INFINITY ? 0 : top)) * exponent);
-        const float terms[5] = {weight.sum, output.x, output.y, output.z, output.w};
-#pragma unroll
-        for (int i = 0; i < 5; ++i) sums[i] = multiply_add(terms[i], factor, sums[i]);
+    for (const auto& part : parts) {
+        const float factor = fast_exp2((part.weight.reference - (top == MINUS_INFINITY ? 0 : top)) * exponent);
+        for_each_sum(part, [&](float& sum, float term) { sum = multiply_add(term, factor, sum); });
     }
-    for (int mask = 1; mask < lanes; mask *= 2) {
-#pragma unroll
-        for (float& sum : sums) sum += shuffle_xor(sum, mask);
-    }
-    return {{top, sums[0]}, {sums[1], sums[2], sums[3], sums[4]}};
+    for (int mask = 1; mask < lanes; mask *= 2)
+        for_each_sum(whole, [&](float& sum, float own) { sum += shuffle_xor(own, mask); });
+    return whole;
 }
 
-// Of one row. It is worked out ahead of the row's values, while they load.
+// Of one row: the output, or else a piece. It is worked out ahead of the row's values, while they load.
 struct Destination {
     bool whole;
     char* output;
     void* total;  // the LSE, or the weight of a piece; may be null
     float sink = MINUS_INFINITY;
 
-    INLINE Destination(const Params& params, const QueryRows& rows, Piece piece, int row) : whole(piece == WHOLE) {
+    INLINE Destination(const Params& params, const QueryRows& rows, Piece* piece, int row) : whole(!piece) {
         if (whole) {
             const i64 line = i64(rows.batch) * params.batch.heads + rows.head_of(row);
             output = params.out + rows.offset(params.out_strides, row);
@@ -88,8 +93,7 @@ struct Destination {
             if (params.sinks && rows.real)
                 sink = to_float(load_global(static_cast<const Sink*>(params.sinks) + rows.head_of(row)));
         } else {
-            Results& results = scratch_of(params, block_index()).results[piece];
-            output = reinterpret_cast<char*>(results.outputs + row * VECTORS), total = results.weights + row;
+            output = reinterpret_cast<char*>(piece->outputs + row * VECTORS), total = piece->weights + row;
         }
     }
 
@@ -105,13 +109,18 @@ struct Destination {
         return result.factor;
     }
 
-    INLINE void write(const Params& params, int vector, const Partial& partial, float scale) const {
-        const float factor = scale * finish(params, partial.weight, vector == 0);
-        const auto [x, y, z, w] = partial.output;
-        if (whole)
-            store_global(reinterpret_cast<Words2*>(output) + vector,
-                         {pack<Element>(x * factor, y * factor), pack<Element>(z * factor, w * factor)});
-        else store_global(reinterpret_cast<Float4*>(output) + vector, {x * factor, y * factor, z * factor, w * factor});
+    // Writes vectors `first`, `first` + VECTORS / WIDTH and so on.
+    template <int WIDTH>
+    INLINE void write(const Params& params, int first, const Partial<WIDTH>& partial, float scale) const {
+        const float factor = scale * finish(params, partial.weight, first == 0);
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) {
+            const Float4 own = partial.output[i];
+            const float x = own.x * factor, y = own.y * factor, z = own.z * factor, w = own.w * factor;
+            const int at = first + i * VECTORS / WIDTH;
+            if (whole) store_global(reinterpret_cast<Words2*>(output) + at, {pack<Element>(x, y), pack<Element>(z, w)});
+            else store_global(reinterpret_cast<Float4*>(output) + at, {x, y, z, w});
+        }
     }
 };
 

@@ -9,10 +9,12 @@
 
 struct Member {
     u32 team, kv_head, tile;
+    Scratch* scratch;
 
-    INLINE explicit Member(const Batch& batch) {
-        const u32 line = u32(block_index()) / batch.tiles;
-        team = line / batch.kv_heads, kv_head = line % batch.kv_heads, tile = u32(block_index()) % batch.tiles;
+    INLINE explicit Member(const Params& params) {
+        const u32 tiles = params.batch.tiles, members = tiles * params.batch.kv_heads, index = block_index() % members;
+        team = block_index() / members, kv_head = index / tiles, tile = index % tiles;
+        scratch = scratch_of(params, index, team);
     }
 };
 
@@ -122,10 +124,11 @@ template <typename Take> INLINE Split walk_span(const Params& params, Member mem
                 work.begin = greater(low, at) - at, work.end = lesser<u32>(high - at, steps);
                 work.rows.first = (pass * params.batch.tiles + member.tile) * 64;
                 work.rows.count = lesser(rows - work.rows.first, 64);
-                work.piece = work.begin ? CONTINUED : work.end < steps ? BEGUN : WHOLE;
+                work.piece = work.end < steps ? &member.scratch->begun : nullptr;
+                if (work.begin) work.piece = &member.scratch->continued;
                 if (!work.exists() || work.rows.count <= 0) continue;
                 take(work, sequence);
-                if (work.piece != CONTINUED) continue;
+                if (!work.begin) continue;
                 const int first_team = at / share;
                 const int last_team = lesser<u32>((at + steps - 1) / share, params.batch.teams - 1);
                 continued = {work.rows, first_team, u16(last_team - first_team + 1)};

@@ -79,7 +79,7 @@ private:
 
     // By cp.async. Each lane finds one row in 32, and eight lanes copy it.
     INLINE void load_rows(const Work& work) {
-        constexpr int ROUNDS = ceil_div(BLOCK_N, 32);
+        constexpr int ROUNDS = ceil_div(BLOCK_N, 32), BATCH = PRODUCER_REGISTERS > 32 && BLOCK_N % 32 == 0 ? 8 : 4;
         const CacheRows& cache = KEYS ? params.k_rows : params.v_rows;
         const char* const head = cache.chunk_of_lane(KEYS ? params.k : params.v, work.kv_head);
         int pages[ROUNDS];
@@ -96,10 +96,16 @@ private:
             for (int i = 0; i < ROUNDS; ++i) pages[i] = page_of_key(work, key - BLOCK_N + 32 * i);
             const Tile tile = await_tile(work, block);
 #pragma unroll
-            for (int row = 0; row < BLOCK_N; row += 4)  // the swizzle repeats every eight rows
-                copy_row<Cached, COLUMNS, PADDED>(Tile{tile.box(0, row / 8 * 8)}, row % 8 + lane() / 8,
-                                                  cache.at(head, shuffle(indices[row / 32], row % 32 + lane() / 8)),
-                                                  row < present, Eviction::normal);
+            for (int first = 0; first < BLOCK_N; first += 4 * BATCH) {
+                u32 own[BATCH];  // a shuffle queues behind the copies before it, so several go together
+#pragma unroll
+                for (int i = 0, row = first; i < BATCH; ++i, row += 4)
+                    own[i] = shuffle(indices[row / 32], row % 32 + lane() / 8);
+#pragma unroll
+                for (int i = 0, row = first; i < BATCH; ++i, row += 4)  // the swizzle repeats every eight rows
+                    copy_row<Cached, COLUMNS, PADDED>(Tile{tile.box(0, row / 8 * 8)}, row % 8 + lane() / 8,
+                                                      cache.at(head, own[i]), row < present, Eviction::normal);
+            }
             if constexpr (NARROW) widen(tile);
             else barrier_arrive_after_copies(ring.full(slot.stage));
         }

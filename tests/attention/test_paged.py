@@ -245,7 +245,7 @@ SHAPE = {"heads": 4, "kv_heads": 1, "dim": 128}
 VARIANT = jitkern.plan(jitkern.paged_attention, **cached("cpu", [1], **SHAPE)).problem.variant
 
 
-@pytest.mark.parametrize("config", legal_configs(VARIANT)[::3], ids=lambda config: str([*vars(config).values()]))
+@pytest.mark.parametrize("config", legal_configs(VARIANT)[::2], ids=lambda config: str([*vars(config).values()]))
 def test_forced_configs_at_their_edges(device, monkeypatch, use_sms, config):
     monkeypatch.setenv("JITKERN_KERNEL", force("paged_attention", config))
     use_sms(16)

@@ -120,7 +120,7 @@ def _prepare(given: Tensors, out: Tensor | None, options: Options, return_lse: b
 def _reference_call(options: Options) -> Call:
     def call(tensors: tuple[Any, ...], out: Any, workspace: Any) -> tuple[Tensor, Any]:
         given = Tensors(*tensors)
-        _check_addresses(given, out, options)
+        _check_addresses(given, out)
         causal, scale, window, softcap, _ = options
         result, lse = reference.paged_attention(
             **given._asdict(), causal=causal, scale=scale, window=window, softcap=softcap
@@ -151,6 +151,9 @@ def _kernel_call(
     if appends:
         pairs += [(cache, index) for cache in (1, 2) for index in present if index not in (1, 2)]
     reaches = [(written, other, -spans[other], spans[written]) for written, other in pairs]
+    # The caches may interleave, so the distance between them that passed the check is remembered.
+    _check_addresses(given, out)
+    passed = given.v_cache.data_ptr() - given.k_cache.data_ptr()
 
     def call(tensors: tuple[Any, ...], out: Any, workspace: Any) -> tuple[Tensor, Any]:
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (*tensors, out)):
@@ -159,10 +162,11 @@ def _kernel_call(
                 "use torch.no_grad(), or JITKERN_KERNEL=paged_attention=reference"
             )
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, out)]
-        if (latent and addresses[1] != addresses[2]) or any(
+        distance = addresses[2] - addresses[1]
+        if (distance != passed and (latent or (appends and -spans[2] < distance < spans[1]))) or any(
             low < addresses[other] - addresses[written] < high for written, other, low, high in reaches
         ):
-            _check_addresses(Tensors(*tensors), out, Options())
+            _check_addresses(Tensors(*tensors), out)
         if copied:
             tensors = tuple([_dense(tensor) if copy else tensor for tensor, copy in zip(tensors, copied, strict=True)])
             addresses[:-1] = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -186,16 +190,16 @@ def _kernel_call(
     return call
 
 
-def _check_addresses(given: Tensors, out: Tensor | None, options: Options) -> None:
+def _check_addresses(given: Tensors, out: Tensor | None) -> None:
     """What may differ between two calls whose tensors look alike."""
-    describe_paged(given, out, options)
+    latent = describe_paged(given, out, Options()).variant.latent
     inputs = given._asdict()
     if out is not None:
         check_disjoint("out", out, inputs)
     if given.new_k is not None:
-        caches = {name: inputs.pop(name) for name in ("k_cache", "v_cache")}
-        for name, cache in caches.items():
-            check_disjoint(name, cache, inputs)
+        k_cache, v_cache = inputs.pop("k_cache"), inputs.pop("v_cache")
+        check_disjoint("k_cache", k_cache, inputs if latent else inputs | {"v_cache": v_cache})
+        check_disjoint("v_cache", v_cache, inputs)
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -91,6 +91,8 @@ def test_addresses_are_checked_on_warm_calls(device):
         check(call, **fresh(call), out=call["q"])
     with pytest.raises(jitkern.JitkernError, match="k_cache must not share memory with new_k"):
         check(call, **fresh(call) | {"new_k": call["k_cache"][0, 0].view(1, 1, 2, 64)}, out=torch.empty_like(call["q"]))
+    with pytest.raises(jitkern.JitkernError, match="k_cache must not share memory with v_cache"):
+        check(call | {"v_cache": call["k_cache"]}, **fresh(call), out=torch.empty_like(call["q"]))
     call = cached(device, [3], heads=16, kv_heads=1, dim=576)
     check(call)
     with pytest.raises(jitkern.JitkernError, match=r"must be the view k_cache\[..., :512\]"):

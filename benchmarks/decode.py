@@ -26,6 +26,7 @@ OTHER_SHAPES: dict[str, dict[str, Any]] = {
     "4 tokens": {"lengths": [[64, 4096]], **_LLAMA, "page": 64, "tokens": 4},
     "head dim 64": {"lengths": [[64, 4096]], "heads": 64, "kv_heads": 8, "dim": 64, "page": 16},
     "head dim 256": {"lengths": [[32, 4096]], "heads": 8, "kv_heads": 4, "dim": 256, "page": 16},
+    "FP8 cache, prefill": {"lengths": [[2, 8192]], **_LLAMA, "page": 64, "tokens": 2048, **_FP8},
     "MLA, 16 heads": {**_MLA, "heads": 16},
     "MLA, 16 heads, FP8 cache": {**_MLA, "heads": 16, **_FP8},
     "MLA, 128 heads, 2 tokens": {**_MLA, "heads": 128, "tokens": 2},
@@ -78,8 +79,9 @@ def other_shapes() -> Figures:
     for label, shape in OTHER_SHAPES.items():
         case, dim = decode(**shape), shape["dim"]
         microseconds = _time({"jitkern": case})["jitkern"]
-        products = sum(count * length for count, length in shape["lengths"]) * shape["heads"] * shape.get("tokens", 1)
-        flops = 2 * products * (dim + min(dim, 512))
+        tokens = shape.get("tokens", 1)
+        pairs = sum(count * tokens * (length - (tokens - 1) / 2) for count, length in shape["lengths"])
+        flops = 2 * pairs * shape["heads"] * (dim + min(dim, 512))
         yield (
             label,
             {"µs": microseconds, "TB/s": case.nbytes / microseconds / 1e6, "TFLOP/s": flops / microseconds / 1e6},

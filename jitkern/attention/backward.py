@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import torch
 
-from jitkern.attention.backward_config import STRIP_ROWS, Config, choose
+from jitkern.attention.backward_config import STEP_STAGES, STRIP_ROWS, Config, choose
 from jitkern.attention.forward import element_type, stored_columns
 from jitkern.attention.mask import Band
 from jitkern.attention.problem import Problem, Variant
 from jitkern.attention.rows import Strides, rows_map
-from jitkern.attention.softmax import Scaling, Score
+from jitkern.attention.softmax import Scaling
 from jitkern.runtime.device import Target
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit, round_up
 from jitkern.runtime.kernel import Constant, Kernel
 from jitkern.runtime.launch import Launch
-from jitkern.runtime.parameters import Float32, Int32, Int64, Parameters
+from jitkern.runtime.parameters import Int32, Int64, Parameters
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.settings import logger
 from jitkern.runtime.tensor_map import TensorMap
@@ -33,6 +33,17 @@ _MAP_SLOTS = (Q, K, V, DOUT, DQ, DK, DV)
 _POINTER_SLOTS = (DQ, DK, DV, LSE, DELTA, REGIONS, COUNTERS, SUMS)
 _BOUND_SLOTS = (CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
 _PREPARE_SLOTS = (OUT, DOUT, DLSE, DELTA, REGIONS, COUNTERS, DQ, DK, DV, *_BOUND_SLOTS)
+
+# By kernel and mask, what won on an H100: the blocks of keys abreast for each SM, those in the final group, and whether
+# the other groups go in reverse.
+_ORDERS = {
+    ("narrow", "even"): (1, 2, False),
+    ("narrow", "causal"): (0.5, 3, True),
+    ("narrow", "grouped causal"): (0.5, 2, False),
+    ("wide", "even"): (1, 2, False),
+    ("wide", "causal"): (0.5, 4, True),
+    ("wide", "grouped causal"): (1, 2, False),
+}
 
 _REGION_BYTES = 32
 _PREPARE_THREADS, _MOST_PREPARE_BLOCKS = 256, 2**20
@@ -67,7 +78,6 @@ class Order(NamedTuple):
     final_abreast: Int32
     reversed: Int32
     strict: Int32
-    scale: Float32
 
 
 _PARAMETERS = Parameters(len(_MAP_SLOTS), len(_POINTER_SLOTS), (*[Strides] * 7, Order, Sizes, Scaling))
@@ -118,13 +128,18 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
     if check_limit("the number of blocks of keys", (blocks := blocks * problem.kv_heads * config.splits), INT32_MAX):
         operands = (q, k, v, dout, *gradients)
         kernel, maps = _length_free(variant, replace(config, splits=1), *[each[1:] for each in operands])
-        fixed = deterministic or bool(config.fixed)
-        order = Order(
-            strips, config.splits, config.abreast, config.final, config.reversed, fixed, problem.scaling.scale
-        )
-        records = (*operands, order, sizes, problem.scaling)
+        records = (*operands, _order(problem, config, strips, deterministic, target.sms), sizes, problem.scaling)
         launches.append(Launch(kernel, min(blocks, target.sms), _MAP_SLOTS + _POINTER_SLOTS, maps, records))
     return Plan("attention_backward", problem, config, tuple(launches), workspace)
+
+
+def _order(problem: Problem, config: Config, strips: int, strict: bool, sms: int) -> Order:
+    triangle = problem.band.has_upper and not problem.variant.windowed
+    mask = "even" if not triangle else "causal" if problem.group == 1 else "grouped causal"
+    waves, final_waves, is_reversed = _ORDERS[config.family, mask]
+    if strict:  # every turn waits for the one before, so they must be further apart
+        waves = max(waves, 1)
+    return Order(strips, config.splits, int(waves * sms), final_waves * sms, is_reversed, strict)
 
 
 @lru_cache(maxsize=4096)
@@ -156,16 +171,10 @@ def _kernel(variant: Variant, config: Config) -> Kernel:
         "PACK": config.pack,
         "Q_STAGES": config.q_stages,
         "DOUT_STAGES": config.dout_stages,
-        "STEP_STAGES": config.steps,
+        "STEP_STAGES": STEP_STAGES,
         "SCORE_TILES": config.score_tiles,
-        "PARCEL_BYTES": config.parcel_bytes(variant),
+        "OUTBOX_BYTES": config.outbox_bytes(variant),
         "NARROW": config.family == "narrow",
-        "HOLD": config.hold,
-        "DIRECT": config.direct,
-        "AHEAD": 0 if variant.score == Score.capped else config.ahead,
-        "LATE_FENCE": config.late_fence,
-        "EARLY": config.early,
-        "PREFETCH": config.prefetch,
     }
     widths = {config.block_m, dim, v_dim} if config.family == "narrow" else {config.block_n // 2, config.block_n}
     logger.info("attention_backward: %s for %s", config, variant)

@@ -13,11 +13,12 @@ from jitkern.runtime.selection import Selection
 
 FAMILIES = ("narrow", "wide")
 STRIP_ROWS = 16
+STEP_STAGES = 4
 
 _BARRIER_BYTES = 256
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 
-# Of a consumer's 232 registers, those that the wide kernel can give to dK, dV and two tiles of scores.
+# Of a consumer's 240 registers, those that the wide kernel can give to dK, dV and two tiles of scores.
 _WIDE_REGISTERS = 200
 
 # For choosing splits: a step, what a block of keys costs besides, and summing the copies of dK and dV.
@@ -33,39 +34,30 @@ class Config:
     dout_stages: int
     pack: int = 1
     splits: int = 1
-    steps: int = 4
-    early: int = 0
-    staged: int = 8
-    hold: int = 1
-    direct: int = 0
-    ahead: int = 4
-    late_fence: int = 1
-    score_tiles: int = 2
-    prefetch: int = 1
-    abreast: int = 132
-    final: int = 264
-    reversed: int = 0
-    fixed: int = 0
+
+    @property
+    def score_tiles(self) -> int:
+        return 1 if self.block_m == 128 else 2
 
     def columns(self, variant: Variant) -> tuple[int, int]:
         """Of the tiles of q and k, and of those of v and dout."""
         qk, v = (round_up(dim, PANEL_COLUMNS) for dim in (variant.dim, variant.v_dim))
         return (max(qk, v),) * 2 if self.family == "narrow" else (qk, v)
 
-    def parcel_bytes(self, variant: Variant) -> int:
-        """Half of the outbox. The wide kernel takes what memory is left, in runs of 512 bytes for each warp."""
+    def outbox_bytes(self, variant: Variant) -> int:
+        """Two tiles of float32 dQ. The wide kernel takes what memory is left, in runs of 512 bytes for each warp."""
         if self.family == "narrow":
-            return 32768
-        return 2048 * max(0, min((MAX_SHARED_BYTES - self._bytes_besides_outbox(variant)) // 4096, self.staged))
+            return 2 * 4 * self.block_m * self.columns(variant)[0]
+        return 4096 * max(0, min((MAX_SHARED_BYTES - self._bytes_besides_outbox(variant)) // 4096, 8))
 
     def shared_bytes(self, variant: Variant) -> int:
-        return self._bytes_besides_outbox(variant) + 2 * self.parcel_bytes(variant)
+        return self._bytes_besides_outbox(variant) + self.outbox_bytes(variant)
 
     def _bytes_besides_outbox(self, variant: Variant) -> int:
         qk, v = self.columns(variant)
         queries = self.block_m * (self.q_stages * qk + self.dout_stages * v)
         tiles = (queries + self.block_n * (qk + v + self.score_tiles * self.block_m)) * variant.dtype.itemsize
-        return tiles + self.steps * (64 + 8 * self.block_m) + 4 * self.block_m + _BARRIER_BYTES
+        return tiles + STEP_STAGES * (64 + 8 * self.block_m) + _BARRIER_BYTES
 
 
 @lru_cache(maxsize=256)
@@ -73,11 +65,11 @@ def legal_configs(variant: Variant, group: int) -> list[Config]:
     """The one enumerator, behind the choice, JITKERN_KERNEL and the tests. The best tile and pack come first."""
     widest, tiles = max(variant.dim, variant.v_dim), []
     if widest <= 128 and variant.dtype.itemsize == 2:
-        tiles.append(Config("narrow", 128 if widest <= 64 else 64, 128, 2, 2, score_tiles=1 + (widest > 64)))
+        tiles.append(Config("narrow", 128 if widest <= 64 else 64, 128, 2, 2))
     held = ceil_div(ceil_div(variant.dim, PANEL_COLUMNS) + ceil_div(variant.v_dim, PANEL_COLUMNS), 2)
     for block_n in 96, 80, 64, 48, 32:
         if block_n * (held + variant.dtype.itemsize // 2) // 2 <= _WIDE_REGISTERS:
-            rings = (Config("wide", 64, block_n, *stages, early=1) for stages in ((2, 2), (2, 1), (1, 1)))
+            rings = (Config("wide", 64, block_n, *stages) for stages in ((2, 2), (2, 1), (1, 1)))
             tiles += [ring for ring in rings if ring.shared_bytes(variant) <= MAX_SHARED_BYTES][:1]
     packs = [pack for pack in (STRIP_ROWS, 8, 4, 2, 1) if group % pack == 0]
     return [replace(tile, pack=pack, splits=splits) for tile, pack, splits in product(tiles, packs, _SPLITS)]

@@ -29,11 +29,6 @@ class Scaling(NamedTuple):
     exponent: Float32
     slack: Float32
 
-    @property
-    def scale(self) -> float:
-        """The slope of a logit in q.k, where the cap does not bend it."""
-        return self.inner * self.exponent * math.log(2)
-
 
 def scaling(scale: object, softcap: object, dim: int) -> tuple[Score, Scaling]:
     if scale is None:

@@ -1,4 +1,4 @@
-// What the two backward kernels share: the loads, the softmax's derivative, and the roles of a block's warps.
+// What the two backward kernels share: the loads, the turns, the softmax's derivative, and the roles of the warps.
 #pragma once
 #include "attention/backward_steps.cuh"
 
@@ -28,30 +28,29 @@ template <typename Act> INLINE void in_one_lane(Act act) {
 }
 
 INLINE void load_tiles(const Params& params, Shared shared) {
-    follow_steps(shared, [&](const Step& step, Progress at) {
-        const auto queries = [&](const Strides& of) { return Rows(of, step.batch, step.row, step.head, step.tokens); };
-        const auto keys = [&](const Strides& of) { return Rows(of, step.batch, step.key_row, step.kv_head, step.keys); };
-        const auto prefetch = [](int panels, const TensorMap& map, Rows rows) {
-            in_one_lane([&] {
+    const auto prefetch = [](int panels, const TensorMap& map, Rows rows) {
+        in_one_lane([&] {
 #pragma unroll 1
-                for (int panel = 0; panel < panels; ++panel) tma_prefetch(map, rows.at(panel * 64, 0));
-            });
-        };
-        const auto load = [](auto tile, const TensorMap& map, Rows rows, auto ring, u32 count, Eviction eviction) {
-            ring.wait_empty(count);
-            in_one_lane([&] {
-                barrier_arrive_expecting(ring.full(count), tile.BYTES);
+            for (int panel = 0; panel < panels; ++panel) tma_prefetch(map, rows.at(panel * 64, 0));
+        });
+    };
+    const auto load = [](auto tile, const TensorMap& map, Rows rows, auto ring, u32 count, Eviction eviction) {
+        ring.wait_empty(count);
+        in_one_lane([&] {
+            barrier_arrive_expecting(ring.full(count), tile.BYTES);
 #pragma unroll
-                for (int panel = 0; panel < tile.PANELS; ++panel)
-                    tma_load(tile.box(panel), map, rows.at(panel * 64, 0), ring.full(count), eviction);
-            });
-        };
-        const auto load_q = [&] { load(shared.q(at.steps), params.q_map, queries(params.q_strides), shared.q_ring(), at.steps, Eviction::normal); };
-        if (PREFETCH && at.opens) {  // their memory comes free only when they are needed
+            for (int panel = 0; panel < tile.PANELS; ++panel)
+                tma_load(tile.box(panel), map, rows.at(panel * 64, 0), ring.full(count), eviction);
+        });
+    };
+    follow_steps(shared, [&](const Step& step, Progress at) {
+        const auto queries = [&](Strides of) { return Rows(of, step.batch, step.row, step.head, step.tokens); };
+        const auto keys = [&](Strides of) { return Rows(of, step.batch, step.key_row, step.kv_head, step.keys); };
+        if (at.opens) {  // their memory comes free only when they are needed
             prefetch(KTile::PANELS, params.k_map, keys(params.k_strides));
             prefetch(VTile::PANELS, params.v_map, keys(params.v_strides));
         }
-        load_q();
+        load(shared.q(at.steps), params.q_map, queries(params.q_strides), shared.q_ring(), at.steps, Eviction::normal);
         load(shared.dout(at.steps), params.dout_map, queries(params.dout_strides), shared.dout_ring(), at.steps,
              Eviction::normal);
         if (at.opens) {
@@ -61,29 +60,27 @@ INLINE void load_tiles(const Params& params, Shared shared) {
     });
 }
 
-// Additions may go in any order once the first turn has stored its sums.
+// For a whole warp. Unless strict, additions go in any order once the first turn has stored its sums.
 INLINE void wait_for_turn(const Params& params, const Step& step) {
     if (!step.flags.has(Flags::FOLLOWS)) return;
-    const bool after_all = params.order.strict || step.flags.bits & Flags::FINISHES;
+    const bool after_all = params.order.strict || step.flags.has(Flags::FINISHES);
     wait_for_counter(params.counters + 1 + step.strip, after_all ? step.turn : 1);
     fence_async_global();
 }
 
-INLINE void end_turn(const Params& params, const Step& step) {
-    if (!(step.flags.bits & Flags::FINISHES)) raise_counter(params.counters + 1 + step.strip);
-}
+INLINE void end_turn(const Params& params, const Step& step) { raise_counter(params.counters + 1 + step.strip); }
 
-// Issues rows x columns^T over WIDTH columns of two tiles, from the given row of each on.
+// Issues left x right^T over WIDTH columns of two tiles, from the given row of each on.
 template <int WIDTH, int COUNT, typename Left, typename Right>
 INLINE void issue_scores(float (&scores)[COUNT], Left left, int left_row, Right right, int right_row) {
-    constexpr int STEPS = ceil_div(WIDTH, 16), PART_STEPS = 4 * Left::PANELS / PARTS;
+    constexpr int SLICES = ceil_div(WIDTH, 16), PART_SLICES = 4 * Left::PANELS / PARTS;
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < PRODUCTS * STEPS; ++i) {
-        const int step = i % STEPS, product = i / STEPS;
+    for (int i = 0; i < PRODUCTS * SLICES; ++i) {
+        const int slice = i % SLICES, product = i / SLICES;
         Wgmma<2 * COUNT, Element, Element>::template from_shared<false, false>(
-            scores, left.k_major(left_row, step + product / 2 * PART_STEPS),
-            right.k_major(right_row, step + product % 2 * PART_STEPS), i > 0);
+            scores, left.k_major(left_row, slice + product / 2 * PART_SLICES),
+            right.k_major(right_row, slice + product % 2 * PART_SLICES), i > 0);
     }
     wgmma_commit();
 }
@@ -93,11 +90,21 @@ INLINE void issue_dq(float (&dq)[32], ScoreTile dscores, int row, KTile k, int c
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < PRODUCTS * BLOCK_N / 16; ++i) {
-        const int step = i / PRODUCTS, product = i % PRODUCTS;
-        Wgmma<64, Element, Element>::from_shared<true, true>(dq, dscores.mn_major(row + product / 2 * BLOCK_M, step),
-                                                             k.mn_major(column + product % 2 * QK_COLUMNS, step), i > 0);
+        const int slice = i / PRODUCTS, product = i % PRODUCTS;
+        Wgmma<64, Element, Element>::from_shared<true, true>(
+            dq, dscores.mn_major(row + product / 2 * BLOCK_M, slice),
+            k.mn_major(column + product % 2 * QK_COLUMNS, slice), i > 0);
     }
     wgmma_commit();
+}
+
+// A warp's panel of a strip is eight runs of 512 bytes, each with four accumulators of every lane.
+constexpr int RUN_BYTES = 512;
+INLINE Float4 run_of(const float (&dq)[32], int run) {
+    return {dq[4 * run], dq[4 * run + 1], dq[4 * run + 2], dq[4 * run + 3]};
+}
+INLINE void add_run(float (&dq)[32], int run, Float4 sums) {
+    dq[4 * run] += sums.x, dq[4 * run + 1] += sums.y, dq[4 * run + 2] += sums.z, dq[4 * run + 3] += sums.w;
 }
 
 // Turns q.k into weights, and dout.v, which is in flight, into the gradient of q.k short of the scale.
@@ -119,31 +126,22 @@ INLINE void differentiate_softmax(float (&scores)[COUNT], float (&gradients)[COU
 
     transform_scores<SCORE, PARTS == 2>(scores, scaling);
     if (CAPPED) centre(), pin(gradients);
-    if (HOLD) {
-        if (flags.has(Flags::MASKED)) mask(shared.read_step(count));
-        if (flags.has(Flags::COARSE)) {  // a score within rounding of the LSE has all the weight
+    if (flags.has(Flags::MASKED)) mask(shared.read_step(count));
+    // The branch also keeps ptxas from moving the exponentials past the wait.
+    if (flags.has(Flags::COARSE)) {  // a score within rounding of the LSE has all the weight
 #pragma unroll
-            for (int i = 0; i < COUNT; ++i) scores[i] = fast_exp2(exponent(i) > absolute(lse[i]) * -0x1p-21f ? 0 : exponent(i));
-        } else {
+        for (int i = 0; i < COUNT; ++i)
+            scores[i] = fast_exp2(exponent(i) > absolute(lse[i]) * -0x1p-21f ? 0 : exponent(i));
+    } else {
 #pragma unroll
-            for (int i = 0; i < COUNT; ++i) scores[i] = fast_exp2(exponent(i));
-        }
-    } else if (flags.has(Flags::MASKED | Flags::COARSE)) {
-        mask(shared.read_step(count));
-        if (flags.has(Flags::COARSE)) {  // a score within rounding of the LSE has all the weight
-#pragma unroll
-            for (int i = 0; i < COUNT; ++i) scores[i] = exponent(i) > absolute(lse[i]) * -0x1p-21f ? 0 : exponent(i);
-            lse = Statistics(shared.zeros()), scaling.exponent = 1;
-        }
+        for (int i = 0; i < COUNT; ++i) scores[i] = fast_exp2(exponent(i));
     }
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) if (!HOLD) scores[i] = fast_exp2(exponent(i));
     if (!CAPPED) centre();
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) gradients[i] *= scores[i];
 }
 
-// Each kernel defines these: for its two consumer warpgroups, and for the two threads that share out its steps.
+// Each kernel defines these: for its two consumer warpgroups, and for its two couriers, a warp each.
 INLINE void differentiate(const Params& params, Shared shared, int group);
 INLINE void send_gradients(const Params& params, Shared shared, u32 courier);
 
@@ -154,9 +152,9 @@ KERNEL(Params, params) {
         shared.init();
         fence_barrier_init();
     } else if (warp == 1 && elect_one()) {
-        prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map), prefetch_map(params.dout_map);
+        prefetch_map(params.q_map), prefetch_map(params.dout_map);
+        prefetch_map(params.k_map), prefetch_map(params.v_map);
     }
-    if (thread_index() < BLOCK_M) store_shared(shared.zeros() + 4 * thread_index(), 0.f);
     sync_block();
     wait_for_previous_kernel();
 

@@ -1,11 +1,13 @@
 // The warp that draws blocks of keys from a counter, and lays out their steps for the other warps.
 //
-// A unit is one KV head of one sequence, or one split of it. Units go in groups, and a group's blocks of keys go in
-// rising order, so those with the most causal work start first. A group holds about `abreast` blocks: few keep their
-// queries in L2, and many even out the finish.
+// A unit is one KV head of one sequence, or one of its `splits`, which share out the tiles and each write their own dK
+// and dV. Units go in groups of about `abreast` blocks, which are drawn side by side: few units keep their queries in
+// L2, and many leave time between two turns at a tile.
 //
-// A turn waits only for turns that were asked for earlier, or for blocks of keys that were drawn earlier. Either
-// belongs to a thread block that is running, so no number of free SMs can cause a deadlock.
+// Turns go in the order in which blocks are drawn. So a turn waits only for thread blocks that are running, and no
+// shortage of SMs can cause a deadlock. Blocks are drawn from the first keys on and walk from the last queries back,
+// which under a causal mask leaves the shortest for the finish. `reversed` turns both round in all but the final group:
+// each block then starts ahead of the one that it must follow, and never waits.
 #pragma once
 #include "attention/backward_layout.cuh"
 #include "attention/search.cuh"
@@ -17,33 +19,53 @@ struct KeyBlock {
 };
 
 // For a whole warp, which must ask for rising numbers.
-struct KeySchedule {
-    const Params& params;
-    TileSearch<0> search;
-
-    INLINE KeyBlock find(u32 number) {
-        const Order& order = params.order;
-        const u32 each = params.sizes.kv_heads * order.splits;
-        u32 units = each * params.sizes.sequences, blocks = ceil_div(params.sizes.k_rows, BLOCK_N);
-        int region = 0;
-        if (params.sizes.packed) {
-            const auto count = [&](int region) { return ceil_div(load_global(&params.regions[region].keys), BLOCK_N); };
-            u32 start;
-            if (!search.find(number / each, params.sizes.sequences - 1, count, region, start, blocks)) return {-1};
-            units = each, number -= start * each;
-        } else if (number >= units * blocks) {
-            return {-1};
-        }
-        const u32 early = units - clamp(order.final_abreast / blocks, 1u, units);
-        const u32 usual = greater(order.abreast / blocks, 1u);
-        const u32 first = number < early * blocks ? number / blocks / usual * usual : early;
-        const u32 width = first < early ? lesser(usual, early - first) : units - early;
-        const u32 place = number - first * blocks, unit = first + place % width;
-        const bool reversed = order.reversed && first < early;
-        const u32 block = reversed ? blocks - 1 - place / width : place / width;
-        return {int(region + unit / each), int(unit % each), int(block), reversed};
+INLINE KeyBlock find_block(const Params& params, TileSearch<0>& search, u32 number) {
+    const Order& order = params.order;
+    const u32 each = params.sizes.kv_heads * order.splits;
+    u32 units = each * params.sizes.sequences, blocks = ceil_div(params.sizes.k_rows, BLOCK_N);
+    int region = 0;
+    if (params.sizes.packed) {
+        const auto count = [&](int region) { return ceil_div(load_global(&params.regions[region].keys), BLOCK_N); };
+        u32 start;
+        if (!search.find(number / each, params.sizes.sequences - 1, count, region, start, blocks)) return {-1};
+        units = each, number -= start * each;
+    } else if (number >= units * blocks) {
+        return {-1};
     }
-};
+    const u32 early = units - clamp(order.final_abreast / blocks, 1u, units);
+    const u32 usual = greater(order.abreast / blocks, 1u);
+    const u32 first = number < early * blocks ? number / blocks / usual * usual : early;
+    const u32 width = first < early ? lesser(usual, early - first) : units - early;
+    const u32 place = number - first * blocks, unit = first + place % width;
+    const bool reversed = order.reversed && first < early;
+    const u32 block = reversed ? blocks - 1 - place / width : place / width;
+    return {int(region + unit / each), int(unit % each), int(block), reversed};
+}
+
+// The tile of `tokens` tokens from `token` on, of the `pack`-th PACK heads.
+INLINE Step describe_step(const Params& params, const Region& region, KeyBlock drawn, int token, int tokens, int pack) {
+    const int key = drawn.block * BLOCK_N;
+    Step step;
+    step.tokens = tokens, step.keys = lesser(region.keys - key, BLOCK_N);
+    step.lower = greater(region.lower + token - key, -TOKENS);
+    step.upper = clamp(region.upper + token - key, -TOKENS, BLOCK_N);
+    step.batch = params.sizes.packed ? 0 : region.sequence, step.row = region.q_first + token, step.head = pack * PACK;
+    step.key_row = region.k_first + key, step.kv_head = u32(drawn.unit) / params.order.splits;
+    step.dkv_head = drawn.unit;
+
+    // Each sequence starts a strip of its own.
+    const u64 rows_before = (i64(step.batch) * params.sizes.q_rows + step.row) * PACK;
+    step.strip = pack * params.order.strips + rows_before / 16 + region.sequence;
+
+    const int first_block = greater(region.lower + token, 0) / BLOCK_N;
+    const int last_block = ceil_div(clamp(region.upper + token + tokens - 1, 0, region.keys), BLOCK_N) - 1;
+    const int last_turn = tokens ? last_block - first_block : 0;
+    step.turn = !tokens ? 0 : drawn.reversed ? last_block - drawn.block : drawn.block - first_block;
+    const bool masked = lesser(step.upper, step.keys) < BLOCK_N || step.lower + TOKENS > 1;
+    step.flags.bits = Flags::EXISTS | (step.turn > 0) * Flags::FOLLOWS | (step.turn == last_turn) * Flags::FINISHES |
+                      masked * Flags::MASKED;
+    return step;
+}
 
 // Returns whether any row is coarse. A row past the tile's end gets weights of zero.
 INLINE bool copy_statistics(const Params& params, Shared shared, u32 count, const Step& step) {
@@ -69,60 +91,42 @@ INLINE bool copy_statistics(const Params& params, Shared shared, u32 count, cons
 }
 
 INLINE void lay_out_steps(const Params& params, Shared shared) {
-    const Sizes& sizes = params.sizes;
-    const Order& order = params.order;
     const bool leader = thread_index() % 32 == 0;
-    KeySchedule schedule{params};
-    u32 steps = 0, odd = 0;
+    TileSearch<0> search;
+    u32 count = 0, odd = 0;
     const auto publish = [&](const Step& step) {
         sync_warp();
-        if (leader) store_shared(shared.step(steps), step), barrier_arrive(shared.step_ring().full(steps));
-        ++steps;
+        if (leader) store_shared(shared.step(count), step), barrier_arrive(shared.step_ring().full(count));
+        ++count;
     };
 
     for (;;) {
-        const KeyBlock drawn = schedule.find(shuffle(leader ? atomic_add(params.counters, 1) : 0, 0));
+        const KeyBlock drawn = find_block(params, search, shuffle(leader ? atomic_add(params.counters, 1) : 0, 0));
         if (drawn.region < 0) break;
         const Region region = load_global(params.regions + drawn.region);
-        const int key = drawn.block * BLOCK_N, keys = lesser(region.keys - key, BLOCK_N);
-        if (keys <= 0) continue;
+        const int key = drawn.block * BLOCK_N, key_end = lesser(key + BLOCK_N, region.keys);
+        if (key >= key_end) continue;
 
-        // A split takes every tile whose index leaves its own remainder. With none, it still has dK and dV to clear.
-        const u32 splits = order.splits, kv_head = drawn.unit / splits, split = drawn.unit % splits;
-        const u32 packs = u32(sizes.heads) / sizes.kv_heads / PACK;
-        const int begin = greater(key + 1 - region.upper, 0) / TOKENS;
-        const int end = ceil_div(lesser(key + keys - region.lower, region.queries), TOKENS);
-        const int first = (begin * packs + splits - 1 - split) / splits;
-        const int count = (end * packs + splits - 1 - split) / splits - first;
+        // A split takes the tiles whose index leaves its own remainder. With none, it still has dK and dV to clear.
+        const u32 splits = params.order.splits, kv_head = drawn.unit / splits, split = drawn.unit % splits;
+        const u32 packs = u32(params.sizes.heads) / params.sizes.kv_heads / PACK;
+        const auto tiles_before = [&](int tile) { return int((tile * packs + splits - 1 - split) / splits); };
+        const int first = tiles_before(greater(key + 1 - region.upper, 0) / TOKENS);
+        const int tiles = tiles_before(ceil_div(lesser(key_end - region.lower, region.queries), TOKENS)) - first;
 
 #pragma unroll 1
-        for (int done = 0; done < greater(count, 1); ++done) {
-            const u32 index = count ? (first + (drawn.reversed ? done : count - 1 - done)) * splits + split : 0;
-            const int token = index / packs * TOKENS, pack = kv_head * packs + index % packs;
-            Step step{.keys = keys};
-            step.lower = greater(region.lower + token - key, -TOKENS);
-            step.upper = clamp(region.upper + token - key, -TOKENS, BLOCK_N);
-            step.tokens = count ? lesser(region.queries - token, TOKENS) : 0;
-            step.batch = sizes.packed ? 0 : region.sequence, step.row = region.q_first + token, step.head = pack * PACK;
-            step.key_row = region.k_first + key, step.kv_head = kv_head, step.dkv_head = drawn.unit;
-            // Each sequence starts a strip of its own.
-            step.strip = pack * order.strips + u64(i64(step.batch) * sizes.q_rows + step.row) * PACK / 16 + region.sequence;
-
-            const int first_block = greater(region.lower + token, 0) / BLOCK_N;
-            const int end_block = ceil_div(clamp(region.upper + token + step.tokens - 1, 0, region.keys), BLOCK_N);
-            const int last_turn = count ? end_block - 1 - first_block : 0;
-            step.turn = !count ? 0 : drawn.reversed ? end_block - 1 - drawn.block : drawn.block - first_block;
-            const bool masked = lesser(step.upper, keys) < BLOCK_N || step.lower + TOKENS > 1;
-
-            shared.step_ring().wait_empty(steps);
-            const bool coarse = copy_statistics(params, shared, steps, step);
-            step.flags.bits = Flags::EXISTS | odd | (done + 1 >= count) * Flags::CLOSES | (step.turn > 0) * Flags::FOLLOWS |
-                              (step.turn == last_turn) * Flags::FINISHES | masked * Flags::MASKED | coarse * Flags::COARSE;
+        for (int left = greater(tiles - 1, 0); left >= 0; --left) {
+            const u32 index = tiles ? (first + (drawn.reversed ? tiles - 1 - left : left)) * splits + split : 0;
+            const int token = index / packs * TOKENS, tokens = tiles ? lesser(region.queries - token, TOKENS) : 0;
+            Step step = describe_step(params, region, drawn, token, tokens, kv_head * packs + index % packs);
+            step.flags.bits |= odd | (left == 0) * Flags::CLOSES | (left == 1) * Flags::BEFORE_CLOSE;
+            shared.step_ring().wait_empty(count);
+            if (copy_statistics(params, shared, count, step)) step.flags.bits |= Flags::COARSE;
             publish(step);
         }
         odd ^= Flags::ODD;
     }
-    shared.step_ring().wait_empty(steps);
+    shared.step_ring().wait_empty(count);
     publish({});
     let_next_kernel_start();
 }

@@ -1,9 +1,9 @@
 // Attention backward for head dims above 128, and for float32.
 //
 // dK and dV of 64 keys would fill a warpgroup's registers, so they are held transposed: a warpgroup has every other
-// panel of 64 columns, for up to 96 keys. More keys mean fewer additions to dQ, and L2's rate for those sets the
-// speed. Each warpgroup scores half of the keys, and they share the weights and dS through shared memory. That leaves
-// no room for an outbox, so threads send dQ themselves while the tensor cores work on dK and dV.
+// panel of 64 columns, for up to 96 keys. More keys mean fewer additions to dQ, of which L2 takes about 2.7 TB/s. Each
+// warpgroup scores half of the keys, and they share the weights and dS through shared memory. That leaves no room for
+// whole parcels, so each warp sends its own dQ, a panel at a time, while the tensor cores work on dK.
 #include "attention/backward_block.cuh"
 
 static_assert(BLOCK_M == 64 && BLOCK_N % 16 == 0 && SCORE_TILES == 2);
@@ -12,83 +12,8 @@ static_assert(BLOCK_M == 64 && BLOCK_N % 16 == 0 && SCORE_TILES == 2);
 constexpr int QK_PANELS = QK_COLUMNS / 64, V_PANELS = V_COLUMNS / 64, PANELS = V_PANELS + QK_PANELS;
 constexpr int HELD = ceil_div(PANELS, 2), HELD_OF_DV = ceil_div(V_PANELS, 2), HALF = BLOCK_N / 2;
 
-constexpr int OUTPUT_BYTES = 2 * PARTS;
-
-INLINE void store_pair(char* to, float first, float second) {
-    if constexpr (PARTS == 2) store_global(reinterpret_cast<Float2*>(to), {first, second});
-    else store_global(reinterpret_cast<u32*>(to), pack<Element>(first, second));
-}
-
-// A warp's panel of a strip is eight runs of 512 bytes. Those that fit go through its part of the outbox.
-constexpr int RUN_BYTES = 512, STAGED_RUNS = 2 * PARCEL_BYTES / 8 / RUN_BYTES;
-
-// `brief` holds only what a step's first 16 bytes do.
-template <int STAGED_RUNS>
-INLINE void send_dq(const Params& params, Shared shared, u32 count, const Step& brief, float (&dq)[32], int panel, u32 warp) {
-    const u32 lane = thread_index() % 32;
-    if (panel >= QK_PANELS || !ballot(int(warp) < brief.strips())) return;
-    Float4* const sums = params.sums[brief.strip + warp].panels[panel][0];
-    const bool follows = brief.flags.has(Flags::FOLLOWS);
-    const auto four = [&](int run) { return Float4{dq[4 * run], dq[4 * run + 1], dq[4 * run + 2], dq[4 * run + 3]}; };
-    if (!brief.flags.has(Flags::FINISHES)) {
-        if (STAGED_RUNS) {
-            const u32 staging = shared.parcel(0) + (panel % 2 * 4 + warp) * (2 * PARCEL_BYTES / 8);
-            in_one_lane([] { tma_wait_read<0>(); });
-#pragma unroll
-            for (int run = 0; run < STAGED_RUNS; ++run) store_shared(staging + run * RUN_BYTES + 16 * lane, four(run));
-            fence_async_proxy();
-            sync_warp();
-            in_one_lane([&] {
-                if (follows) bulk_add(staging, &sums->x, STAGED_RUNS * RUN_BYTES);
-                else bulk_store(staging, sums, STAGED_RUNS * RUN_BYTES);
-                tma_commit();
-            });
-        }
-#pragma unroll
-        for (int run = STAGED_RUNS; run < 8; ++run) {
-            if (follows) add_global(sums + 32 * run + lane, four(run));
-            else store_global(sums + 32 * run + lane, four(run));
-        }
-    } else {
-        const Step step = shared.read_step(count);
-        if (follows) {
-#pragma unroll
-            for (int i = 0; i < 32; i += 4) {
-                const Float4 others = load_global(sums + 8 * i + lane);
-                dq[i] += others.x, dq[i + 1] += others.y, dq[i + 2] += others.z, dq[i + 3] += others.w;
-            }
-        }
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-            const int token = own_row(row) / PACK, head = step.head + own_row(row) % PACK;
-            char* const to = params.dq + params.dq_strides.offset(step.batch, step.row + token, head) +
-                             (64 * panel + lane % 4 * 2) * OUTPUT_BYTES;
-#pragma unroll
-            for (int i = 2 * row; i < 32; i += 4)
-                if (token < step.tokens && 64 * panel + column_of(i) < DIM)
-                    store_pair(to + column_of(i) * OUTPUT_BYTES, dq[i] * params.order.scale, dq[i + 1] * params.order.scale);
-        }
-    }
-}
-
-// A thread holds two keys of a column, and its neighbour the same two of the next. They swap, to store pairs.
-INLINE void store_panel(const Params& params, const Step& step, const float (&values)[HALF], int panel) {
-    u32 thread = thread_index();
-    pin(thread);  // or what follows from it waits in registers throughout
-    const bool of_dv = panel < V_PANELS, odd = thread / 4 % 2;
-    const Strides& strides = of_dv ? params.dv_strides : params.dk_strides;
-    const float scale = of_dv ? 1 : params.order.scale;
-    const int key = thread % 4 * 2 + odd, column = 64 * (of_dv ? panel : panel - V_PANELS) + thread % 128 / 32 * 16 + thread % 32 / 8 * 2;
-    char* to = (of_dv ? params.dv : params.dk) + strides.offset(step.batch, step.key_row + key, step.dkv_head) +
-               column * OUTPUT_BYTES;
-#pragma unroll
-    for (int i = 0; i < HALF; i += 2) {
-        const float kept = values[i] * scale, next = values[i + 1] * scale, received = shuffle_xor(odd ? kept : next, 4);
-        if (key + column_of(i) < step.keys && column + 8 * row_of(i) < (of_dv ? V_DIM : DIM))
-            store_pair(to + 8 * row_of(i) * OUTPUT_BYTES, odd ? received : kept, odd ? next : received);
-        if (row_of(i)) to += 8 * strides.row;
-    }
-}
+// The runs that fit a warp's part of the outbox go by TMA, and threads send the rest.
+constexpr int STAGED_RUNS = OUTBOX_BYTES / 8 / RUN_BYTES, OUTPUT_BYTES = 2 * PARTS;
 
 // Of a thread's two rows.
 struct Statistics {
@@ -102,111 +27,186 @@ struct Statistics {
     INLINE float operator[](int i) const { return rows[row_of(i)]; }
 };
 
-INLINE void differentiate(const Params& params, Shared shared, int group) {
+INLINE void hide_keys(float (&scores)[HALF / 2], const Step& step, int first_key) {
+    const auto begin = [&](int row) { return step.lower + int(own_row(row) / PACK) - first_key; };
+    const auto end = [&](int row) { return lesser(step.upper + int(own_row(row) / PACK), step.keys) - first_key; };
+    hide<false>(scores, end(0), end(1));
+    hide<true>(scores, begin(0), begin(1));
+}
+
+// Both go in transposed: the weights into the first score tile, and dS into the second.
+INLINE void share_scores(Shared shared, u32 count, int first_key, const float (&scores)[HALF / 2],
+                         const float (&gradients)[HALF / 2]) {
+    const u32 lane = thread_index() % 32, query = u32(thread_index()) % 128 / 32 * 16 + lane % 16 / 8 * 8;
+    u32 weights[PARTS][HALF / 4], dscores[PARTS][HALF / 4];
+    round_to_operand(scores, weights), round_to_operand(gradients, dscores);
+    shared.score_ring().wait_empty(count);
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+        const u32 to = shared.scores(lane / 16).at(lane % 8, 64 * part + query);
+#pragma unroll
+        for (int i = 0; i < HALF / 4; i += 2)
+            store_matrices<true>(to + (first_key + 4 * i) * 128, weights[part][i], weights[part][i + 1],
+                                 dscores[part][i], dscores[part][i + 1]);
+    }
+    fence_async_proxy();
+    sync_warp();
+    if (lane == 0) barrier_arrive(shared.score_ring().full(count));
+}
+
+// Issues dV^T += dout^T P or dK^T += q^T dS, for the held panels in [begin, end).
+INLINE void issue_held(float (&held)[HELD][HALF], int begin, int end, Shared shared, u32 count, int group) {
+    pin(held);
+    wgmma_fence();
+#pragma unroll
+    for (int index = 0; index < HELD; ++index) {
+        if (index < begin || index >= end) continue;
+        const int panel = lesser(2 * index + group, PANELS - 1);
+        const bool of_dv = index < V_PANELS / 2 || (index < HELD_OF_DV && panel < V_PANELS);
+        const QTile rows{of_dv ? shared.dout(count).box(panel) : shared.q(count).box(panel - V_PANELS)};
+#pragma unroll
+        for (int i = 0; i < PRODUCTS * 4; ++i) {
+            const int slice = i / PRODUCTS, product = i % PRODUCTS;
+            Wgmma<BLOCK_N, Element, Element>::from_shared<true, false>(
+                held[index], rows.mn_major(product / 2 * (of_dv ? V_COLUMNS : QK_COLUMNS), slice),
+                shared.scores(!of_dv).k_major(0, slice + product % 2 * 4), true);
+        }
+    }
+    wgmma_commit();
+}
+
+INLINE void store_pair(char* to, float first, float second) {
+    if constexpr (PARTS == 2) store_global(reinterpret_cast<Float2*>(to), {first, second});
+    else store_global(reinterpret_cast<u32*>(to), pack<Element>(first, second));
+}
+
+INLINE void store_dq(const Params& params, const Step& step, const float (&dq)[32], int panel) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+        const int token = own_row(row) / PACK, head = step.head + own_row(row) % PACK;
+        char* const to = params.dq + params.dq_strides.offset(step.batch, step.row + token, head) +
+                         (64 * panel + u32(thread_index()) % 4 * 2) * OUTPUT_BYTES;
+#pragma unroll
+        for (int i = 2 * row; i < 32; i += 4)
+            if (token < step.tokens && 64 * panel + column_of(i) < DIM)
+                store_pair(to + column_of(i) * OUTPUT_BYTES, dq[i] * params.scale(), dq[i + 1] * params.scale());
+    }
+}
+
+// `step` was read early, and the last turn reads it again so that the others keep only its first 16 bytes.
+INLINE void send_dq(const Params& params, Shared shared, u32 count, const Step& step, float (&dq)[32], int panel) {
     const u32 lane = thread_index() % 32, warp = u32(thread_index()) % 128 / 32;
+    if (panel >= QK_PANELS || !ballot(int(warp) < step.strips())) return;
+    Float4* const sums = params.sums[step.strip + warp].panels[panel][0];
+    const bool follows = step.flags.has(Flags::FOLLOWS);
+    if (step.flags.has(Flags::FINISHES)) {
+        if (follows) {
+#pragma unroll
+            for (int run = 0; run < 8; ++run) add_run(dq, run, load_global(sums + 32 * run + lane));
+        }
+        return store_dq(params, shared.read_step(count), dq, panel);
+    }
+    if constexpr (STAGED_RUNS > 0) {
+        const u32 staging = shared.outbox() + (panel % 2 * 4 + warp) * STAGED_RUNS * RUN_BYTES;
+        in_one_lane([] { tma_wait_read<0>(); });
+#pragma unroll
+        for (int run = 0; run < STAGED_RUNS; ++run)
+            store_shared(staging + run * RUN_BYTES + 16 * lane, run_of(dq, run));
+        fence_async_proxy();
+        sync_warp();
+        in_one_lane([&] {
+            if (follows) bulk_add(staging, &sums->x, STAGED_RUNS * RUN_BYTES);
+            else bulk_store(staging, sums, STAGED_RUNS * RUN_BYTES);
+            tma_commit();
+        });
+    }
+#pragma unroll
+    for (int run = STAGED_RUNS; run < 8; ++run) {
+        if (follows) add_global(sums + 32 * run + lane, run_of(dq, run));
+        else store_global(sums + 32 * run + lane, run_of(dq, run));
+    }
+}
+
+// A thread holds two keys of a column, and its neighbour the same two of the next. They swap, to store pairs.
+INLINE void store_held(const Params& params, const Step& step, const float (&values)[HALF], int panel) {
+    const bool of_dv = panel < V_PANELS, odd = own_row(0) % 2;
+    const Strides& strides = of_dv ? params.dv_strides : params.dk_strides;
+    const float scale = of_dv ? 1 : params.scale();
+    const int key = u32(thread_index()) % 4 * 2 + odd;
+    const int column = 64 * (of_dv ? panel : panel - V_PANELS) + own_row(0) - odd;
+    char* to = (of_dv ? params.dv : params.dk) + strides.offset(step.batch, step.key_row + key, step.dkv_head) +
+               column * OUTPUT_BYTES;
+#pragma unroll
+    for (int i = 0; i < HALF; i += 2) {
+        const float first = values[i] * scale, second = values[i + 1] * scale;
+        const float received = shuffle_xor(odd ? first : second, 4);
+        if (key + column_of(i) < step.keys && column + 8 * row_of(i) < (of_dv ? V_DIM : DIM))
+            store_pair(to + 8 * row_of(i) * OUTPUT_BYTES, odd ? received : first, odd ? second : received);
+        if (row_of(i)) to += 8 * strides.row;
+    }
+}
+
+INLINE void differentiate(const Params& params, Shared shared, int group) {
     const int first_key = HALF * group;
     u32 count = 0;
 
     // A turn ends a little into the next step, by when its additions have landed.
     const auto close_parcel = [&](u32 count) {
         in_one_lane([] { tma_wait_written<0>(), fence_async_global(); });
-        shared.outbox().release(count);
+        shared.parcel_ring().release(count);
     };
 
     while (shared.await_step(count).flags.has(Flags::EXISTS)) {
         float held[HELD][HALF] = {};
-        const u32 blocks = shared.read_step(count).flags.has(Flags::ODD);
+        const u32 blocks = shared.read_step(count).flags.has(Flags::ODD);  // a count would take a register
         shared.v_ring().wait_full(blocks), shared.k_ring().wait_full(blocks);
         for (bool opens = true;; opens = false) {
-            const QTile q = shared.q(count);
-            const DoutTile dout = shared.dout(count);
             float scores[HALF / 2], gradients[HALF / 2];
-            shared.q_ring().wait_full(count);  // which was loaded for a step that is ready
+            shared.q_ring().wait_full(count);
             const Flags flags = shared.read_step(count).flags;
             const Statistics lse(shared.lse(count));
-            issue_scores<DIM>(scores, q, 0, shared.k(), first_key);
+            issue_scores<DIM>(scores, shared.q(count), 0, shared.k(), first_key);
             shared.dout_ring().wait_full(count);
-            issue_scores<V_DIM>(gradients, dout, 0, shared.v(), first_key);
+            issue_scores<V_DIM>(gradients, shared.dout(count), 0, shared.v(), first_key);
             wgmma_wait<1>();
             pin(scores);
-            differentiate_softmax(scores, gradients, params.scaling, shared, count, flags, lse, [&](const Step& step) {
-                const auto begin = [&](int row) { return step.lower + int(own_row(row) / PACK) - first_key; };
-                const auto end = [&](int row) { return lesser(step.upper + int(own_row(row) / PACK), step.keys) - first_key; };
-                hide<false>(scores, end(0), end(1));
-                hide<true>(scores, begin(0), begin(1));
-            });
+            differentiate_softmax(scores, gradients, params.scaling, shared, count, flags, lse,
+                                  [&](const Step& step) { hide_keys(scores, step, first_key); });
             const bool closes = flags.has(Flags::CLOSES);
             if (closes) shared.v_ring().release(blocks);
-
-            // Both go in transposed: the weights into the first score tile, and dS into the second.
-            u32 weights[PARTS][HALF / 4], dscores[PARTS][HALF / 4];
-            round_to_operand(scores, weights), round_to_operand(gradients, dscores);
-            shared.score_ring().wait_empty(count);
-#pragma unroll
-            for (int part = 0; part < PARTS; ++part) {
-                const u32 to = shared.scores(lane / 16).at(lane % 8, 64 * part + 16 * warp + lane % 16 / 8 * 8);
-#pragma unroll
-                for (int i = 0; i < HALF / 4; i += 2)
-                    store_matrices<true>(to + (first_key + 4 * i) * 128, weights[part][i], weights[part][i + 1],
-                                         dscores[part][i], dscores[part][i + 1]);
-            }
-            fence_async_proxy();
-            sync_warp();
-            if (lane == 0) barrier_arrive(shared.score_ring().full(count));
+            share_scores(shared, count, first_key, scores, gradients);
             if (!opens) close_parcel(count - 1);
             shared.score_ring().wait_full(count);
 
-            const auto issue_held = [&](int begin, int end) {
-                pin(held);
-                wgmma_fence();
-#pragma unroll
-                for (int index = 0; index < HELD; ++index) {
-                    if (index < begin || index >= end) continue;
-                    const int panel = lesser(2 * index + group, PANELS - 1);
-                    const bool of_dv = index < V_PANELS / 2 || (index < HELD_OF_DV && panel < V_PANELS);
-                    const QTile rows{of_dv ? dout.box(panel) : q.box(panel - V_PANELS)};
-#pragma unroll
-                    for (int i = 0; i < PRODUCTS * 4; ++i) {
-                        const int slice = i / PRODUCTS, product = i % PRODUCTS;
-                        Wgmma<BLOCK_N, Element, Element>::from_shared<true, false>(
-                            held[index], rows.mn_major(product / 2 * (of_dv ? V_COLUMNS : QK_COLUMNS), slice),
-                            shared.scores(!of_dv).k_major(0, slice + product % 2 * 4), true);
-                    }
-                }
-                wgmma_commit();
-            };
-            constexpr int SECOND = EARLY ? (HELD_OF_DV + HELD) / 2 : HELD_OF_DV;
-            if (EARLY) issue_held(0, HELD_OF_DV);
+            // dV goes first, so that the next dout does not queue behind the additions to dQ.
+            constexpr int BOUNDS[] = {HELD_OF_DV, (HELD_OF_DV + HELD) / 2, HELD};
+            issue_held(held, 0, HELD_OF_DV, shared, count, group);
 #pragma unroll
             for (int round = 0; round < 2; ++round) {
-                const int dq_panel = 2 * round + group;
+                const bool has_dq = 2 * round < QK_PANELS;
+                const int panel = 2 * round + group;
                 float dq[32];
-                if (2 * round < QK_PANELS) issue_dq(dq, shared.scores(1), 0, shared.k(), 64 * lesser(dq_panel, QK_PANELS - 1));
-                if (EARLY && !round) wgmma_wait<1>(), shared.dout_ring().release(count);
-                issue_held(round ? SECOND : EARLY ? HELD_OF_DV : 0, round ? HELD : SECOND);
-                const Step brief = shared.read_step(count);
-                if (round == 0) shared.outbox().wait_full(count);
+                if (has_dq) issue_dq(dq, shared.scores(1), 0, shared.k(), 64 * lesser(panel, QK_PANELS - 1));
+                if (round == 0) wgmma_wait<1>(), shared.dout_ring().release(count);
+                issue_held(held, BOUNDS[round], BOUNDS[round + 1], shared, count, group);
+                const Step step = shared.read_step(count);
+                if (round == 0) shared.parcel_ring().wait_full(count);
                 wgmma_wait<1>();
                 if (round == 1 && closes) shared.k_ring().release(blocks);
-                if (2 * round < QK_PANELS) {
-                    pin(dq);
-                    if (DIRECT >> round & 1) send_dq<0>(params, shared, count, brief, dq, dq_panel, warp);
-                    else send_dq<STAGED_RUNS>(params, shared, count, brief, dq, dq_panel, warp);
-                }
+                if (has_dq) pin(dq), send_dq(params, shared, count, step, dq, panel);
                 sync_warp();
                 wgmma_wait<0>();
                 pin(held);
-                if (!EARLY && round == 0) shared.dout_ring().release(count);
             }
-            shared.q_ring().release(count);
-            shared.score_ring().release(count);
+            shared.q_ring().release(count), shared.score_ring().release(count);
             if (closes) break;
             shared.step_ring().release(count++);
             sync_warp();
         }
+        const int first = shuffle(group, 0);  // opaque, or the stores' addresses would wait in registers throughout
 #pragma unroll
         for (int index = 0; index < HELD; ++index)
-            if (2 * index + group < PANELS) store_panel(params, shared.read_step(count), held[index], 2 * index + group);
+            if (2 * index + first < PANELS) store_held(params, shared.read_step(count), held[index], 2 * index + first);
         close_parcel(count);
         shared.step_ring().release(count++);
         sync_warp();  // or ptxas takes the loop for divergent, and keeps descriptors out of uniform registers
@@ -219,8 +219,8 @@ INLINE void send_gradients(const Params& params, Shared shared, u32 courier) {
         if (at.steps % 2 != courier) return;
         wait_for_turn(params, step);
         sync_warp();
-        in_one_lane([&] { barrier_arrive(shared.outbox().full(at.steps)); });
-        shared.outbox().wait_empty(at.steps + 2);
-        in_one_lane([&] { end_turn(params, step); });
+        in_one_lane([&] { barrier_arrive(shared.parcel_ring().full(at.steps)); });
+        shared.parcel_ring().wait_released(at.steps);
+        if (!step.flags.has(Flags::FINISHES)) in_one_lane([&] { end_turn(params, step); });
     });
 }

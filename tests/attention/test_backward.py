@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import jitkern
+from jitkern.attention.backward import _ORDERS
 from tests.attention.backward_oracle import assert_gradients, check_backward, rounded_forward
 from tests.attention.oracle import batched, integers, offsets, packed
 from tests.support import assert_within, guarded, randn
@@ -87,6 +88,17 @@ def test_random_masks_and_bounds(device, monkeypatch, pytestconfig, shape):
             check_backward(*tensors, **bounds, **options)
 
 
+@pytest.mark.parametrize("shape", [SMALL, WIDE], ids=["small", "wide"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_groups_that_go_in_reverse(device, monkeypatch, use_sms, shape, is_packed):
+    for key in _ORDERS:
+        monkeypatch.setitem(_ORDERS, key, (6, 1, True))
+    use_sms(1)
+    shape = shape | {"heads": 4 * shape["heads"], "kv_heads": 4}
+    tensors, bounds = packed(device, [70], [270], **shape) if is_packed else (batched(device, 1, 70, 270, **shape), {})
+    check_backward(*tensors, **bounds, causal=True, deterministic=is_packed)
+
+
 def test_more_sequences_than_one_search_or_one_sort_takes(device):
     lengths = [0] * 300
     lengths[1], lengths[40], lengths[255], lengths[290] = 3, 130, 20, 140
@@ -115,7 +127,7 @@ def test_huge_logits_give_all_the_weight_to_the_top_key(device, size):
     q, k, v = batched(device, 1, 50, 140)
     k[..., 0], q[..., 0] = 0, 64 * torch.tensor([1, -1], device=device).repeat(25)[:, None]
     k[0, 7, 0, 0], k[0, 133, 0, 0] = 8, -8
-    out, lse = rounded_forward(q, k, v, scale=size)
+    out, lse = jitkern.attention(q, k, v, scale=size, return_lse=True)
     dout = randn(*out.shape, device=device)
     dq, dk, dv = jitkern.attention_backward(dout, q, k, v, out, lse, scale=size)
     expected = torch.zeros_like(v, dtype=torch.float64)

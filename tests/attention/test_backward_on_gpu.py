@@ -93,7 +93,7 @@ def test_deterministic_streams_that_compete_for_sms_repeat_bit_for_bit(device, u
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_turns_in_order_of_arrival_lose_no_share_of_dq(device, dim):
+def test_additions_in_any_order_lose_no_share_of_dq(device, dim):
     arguments = with_forward(*batched(device, 2, 1500, 1500, heads=16, kv_heads=4, dim=dim))
     dq, *others = jitkern.attention_backward(*arguments, deterministic=True)
     for _ in range(200):

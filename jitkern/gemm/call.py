@@ -1,6 +1,7 @@
 """A prepared product: all that is left for a call is to allocate, read addresses and launch."""
 
 from collections.abc import Callable, Sequence
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,9 @@ from jitkern.gemm.launch import A_SCALES, B_SCALES, BIAS, OUT, TABLE, A, B, desc
 from jitkern.gemm.operands import Copy, Matrix, Operand, Output
 from jitkern.gemm.problem import Problem
 from jitkern.runtime.arguments import check_disjoint, span
-from jitkern.runtime.device import Target
+from jitkern.runtime.device import Device, Target
 from jitkern.runtime.integers import INT64_MAX, check_limit
-from jitkern.runtime.launch import Bound
+from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import signature
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
@@ -98,46 +99,51 @@ def reference_call(product: Product, compute: Callable[..., None]) -> Call:
     return call
 
 
-def kernel_call(
-    product: Product, plan: Plan, run: Bound, inputs: dict[int, torch.Tensor], out: torch.Tensor | None
-) -> Call:
-    """`inputs` and `out` are examples, read only for their sizes."""
-    (shape, strides, dtype, _), where = product.out, product.a.device
-    scaled, workspace, repeats = product.problem.traits.scaled, plan.workspace, product.repeats
-    a_copy, b_copy = product.a.copy, product.b.copy
-    simple = not (a_copy or b_copy or repeats)
-    out_span, spans = (0, []) if out is None else (span(out), [(slot, -span(each)) for slot, each in inputs.items()])
+class KernelCall:
+    """A Call that launches. Not a closure, whose cells would give the garbage collector ten times the objects."""
 
-    def call(
-        a: Any, b: Any, bias: torch.Tensor | None, table: torch.Tensor | None, out: torch.Tensor | None
-    ) -> torch.Tensor:
+    __slots__ = ("out_span", "output", "product", "run", "scaled", "spans", "where", "workspace")
+
+    def __init__(self, product: Product, plan: Plan, device: Device, inputs: dict[int, torch.Tensor], out: Any) -> None:
+        """`inputs` and `out` are examples, read only for their sizes."""
+        self.run, self.workspace = bind(plan.launches[0], device), plan.workspace
+        self.output, self.where, self.scaled = product.out, product.a.device, product.problem.traits.scaled
+        # Kept only where one launch on the caller's own memory will not do.
+        self.product = product if product.a.copy or product.b.copy or product.repeats else None
+        self.out_span = 0 if out is None else span(out)
+        self.spans = () if out is None else tuple([(slot, span(tensor)) for slot, tensor in inputs.items()])
+
+    def new_output(self) -> torch.Tensor:
+        shape, strides, dtype, _ = self.output
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.where)  # faster than torch.empty
+
+    def __call__(self, a: Any, b: Any, bias: Any, table: Any, out: torch.Tensor | None) -> torch.Tensor:
         if out is None:
-            out = torch.empty_strided(shape, strides, dtype=dtype, device=where)
+            out = self.new_output()
         else:
             mark_modified((out,))
-        target = out.data_ptr()
+        target, scaled = out.data_ptr(), self.scaled
+        a_values, b_values = (a.values, b.values) if scaled else (a, b)
         addresses: tuple[int, ...] = (
             0 if bias is None else bias.data_ptr(),
             0 if table is None else table.data_ptr(),
-            a.values.data_ptr() if scaled else a.data_ptr(),
-            b.values.data_ptr() if scaled else b.data_ptr(),
+            a_values.data_ptr(),
+            b_values.data_ptr(),
             target,
             a.scales.data_ptr() if scaled else 0,
             b.scales.data_ptr() if scaled else 0,
         )
-        for slot, before in spans:
-            if before < addresses[slot] - target < out_span:
+        for slot, size in self.spans:
+            if -size < addresses[slot] - target < self.out_span:
                 refuse_overlap(out, by_slot(a, b, bias, table))
-        if simple:
-            run(addresses)
+        if self.product is None:
+            self.run(addresses)
             return out
 
-        memory = workspace.obtain(where)
-        a = staged(a.values if scaled else a, "a", a_copy, workspace, memory)
-        b = staged(b.values if scaled else b, "b", b_copy, workspace, memory)
-        addresses = (*addresses[:A], a.data_ptr(), b.data_ptr(), *addresses[OUT:])
-        for offsets in repeats or [(0,) * len(addresses)]:
-            run(tuple(map(int.__add__, addresses, offsets)))
+        memory = self.workspace.obtain(self.where)
+        a_values = staged(a_values, "a", self.product.a.copy, self.workspace, memory)
+        b_values = staged(b_values, "b", self.product.b.copy, self.workspace, memory)
+        addresses = (*addresses[:A], a_values.data_ptr(), b_values.data_ptr(), *addresses[OUT:])
+        for offsets in self.product.repeats or [(0,) * len(addresses)]:
+            self.run(tuple(map(add, addresses, offsets)))
         return out
-
-    return call

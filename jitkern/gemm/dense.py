@@ -1,5 +1,6 @@
 """jitkern.gemm."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from jitkern.errors import JitkernError
 from jitkern.fp8 import SCALE_BLOCK, Fp8
 from jitkern.gemm import batches
 from jitkern.gemm.autograd import differentiable_gemm
-from jitkern.gemm.call import Call, Product, by_slot, kernel_call, matrix_signature, reference_call
+from jitkern.gemm.call import Call, KernelCall, Product, by_slot, matrix_signature, reference_call
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import rounded
 from jitkern.gemm.mixed import needs_quantizing, plan_with_quantize, result_dtype
@@ -19,15 +20,14 @@ from jitkern.quantize import quantize
 from jitkern.reference import gemm as reference
 from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.device import resolve
-from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import warm_key
 
-_calls: Memo[tuple[Call, Shortcut | None]] = Memo()
-_shortcuts: Memo[Shortcut] = Memo()  # the last one used for each hint
+_calls: Memo[Call] = Memo()
+_shortcuts: Memo[Shortcut] = Memo()  # for the first layout that was seen with each hint
 
 
 def gemm(
@@ -49,16 +49,17 @@ def gemm(
         shortcut = _shortcuts.get(hint)
     except (AttributeError, TypeError):  # a wrong argument, which validation explains
         hint, shortcut = None, None
-    if shortcut is not None and (result := shortcut(a, b, bias, out)) is not None:
+    if shortcut is not None and (result := shortcut.attempt(a, b, bias, out)) is not None:
         return result
 
     key = (matrix_signature(a), matrix_signature(b), signature(bias), signature(out), hint)
     try:
-        call, shortcut = _calls[key]
+        call = _calls[key]
     except (KeyError, TypeError):
-        call, shortcut = _calls.remember(key, _prepare(a, b, bias, activation, out, accumulate, out_dtype))
-    if shortcut is not None:
-        _shortcuts.remember(hint, shortcut)
+        call = _calls.remember(key, _prepare(a, b, bias, activation, out, accumulate, out_dtype))
+    else:  # the second time, since a token count may never come again
+        if shortcut is None and (shortcut := shortcut_for(call, a, b, bias, out)) is not None:
+            _shortcuts.remember(hint, shortcut)
     if torch.is_grad_enabled() and (
         a.requires_grad
         or b.requires_grad
@@ -86,24 +87,17 @@ def _plan(
     return product.plan(resolve("gemm", product.a.device)[1])
 
 
-def _prepare(
-    a: Any, b: Any, bias: Any, activation: Any, out: Any, accumulate: bool, out_dtype: Any
-) -> tuple[Call, Shortcut | None]:
+def _prepare(a: Any, b: Any, bias: Any, activation: Any, out: Any, accumulate: bool, out_dtype: Any) -> Call:
     if needs_quantizing(a, b):
         options = {"activation": activation, "accumulate": accumulate, "out_dtype": result_dtype(a, out, out_dtype)}
-        return lambda a, b, bias, _, out: gemm(quantize(a), b, bias=bias, out=out, **options), None
+        return lambda a, b, bias, _, out: gemm(quantize(a), b, bias=bias, out=out, **options)
     product = _validate(a, b, bias, activation, out, accumulate, out_dtype)
     record("gemm", product.problem)
     device, target = resolve("gemm", product.a.device)
     if device is not None and (plan := product.plan(target)).launches:
-        run = bind(plan.launches[0], device)
-        return kernel_call(product, plan, run, by_slot(a, b, bias, None), out), shortcut_for(
-            product, run, a, b, bias, out
-        )
-    return reference_call(
-        product,
-        lambda a, b, bias, _, out: reference.gemm(a, b, out, bias=bias, activation=activation, accumulate=accumulate),
-    ), None
+        return KernelCall(product, plan, device, by_slot(a, b, bias, None), out)
+    compute = partial(reference.gemm, activation=activation, accumulate=accumulate)
+    return reference_call(product, lambda a, b, bias, _, out: compute(a, b, out, bias=bias))
 
 
 def _validate(

@@ -8,7 +8,7 @@ import torch
 from jitkern.errors import JitkernError
 from jitkern.fp8 import SCALE_BLOCK, Fp8
 from jitkern.gemm.autograd import refuse_gradients
-from jitkern.gemm.call import Call, Product, by_slot, kernel_call, matrix_signature, reference_call
+from jitkern.gemm.call import Call, KernelCall, Product, by_slot, matrix_signature, reference_call
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import rounded
 from jitkern.gemm.lists import listed_gemm, plan_listed
@@ -21,7 +21,6 @@ from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.checks import check_offsets, check_range
 from jitkern.runtime.device import resolve
 from jitkern.runtime.integers import ceil_div
-from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.record import record
@@ -144,7 +143,7 @@ def _prepare(
             reference.grouped_gemm(a, b, out, **{name: table}, accumulate=accumulate)
 
     if device is not None and (plan := product.plan(target)).launches:
-        call = kernel_call(product, plan, bind(plan.launches[0], device), by_slot(a, b, None, table), out)
+        call: Call = KernelCall(product, plan, device, by_slot(a, b, None, table), out)
     else:
         call = reference_call(product, in_torch)
     checked = settings().check and name is not None and not table.is_meta

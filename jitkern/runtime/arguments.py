@@ -38,6 +38,8 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 def span(tensor: torch.Tensor, period: int = 0) -> int:
     """The bytes from a tensor's first element to the end of its last, leaving out strides that `period` divides."""
+    if not period and tensor.is_contiguous():
+        return tensor.nbytes
     size, last = tensor.element_size(), 0
     for extent, stride in zip(tensor.shape, tensor.stride(), strict=True):
         if extent == 0:

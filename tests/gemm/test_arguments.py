@@ -67,7 +67,7 @@ def test_sizes_past_a_limit_are_refused(m, n, k, message):
 def test_a_warm_call_notices_what_changed(device):
     memory, w = randn(3, 16, 16, device=device), randn(16, 16, device=device)
     x, out, bias = memory[0], memory[1], memory[2, 0]
-    for _ in range(2):
+    for _ in range(3):
         for a, b, target in [
             (x, w.T, out),
             (x.T, w.T, out),
@@ -88,7 +88,7 @@ def test_a_warm_call_notices_what_changed(device):
 
 def test_a_warm_call_follows_the_gradient_mode(device):
     x, w = randn(8, 16, device=device), torch.nn.Parameter(randn(16, 16, device=device))
-    for _ in range(2):
+    for _ in range(3):
         with torch.no_grad():
             assert not gemm(x, w).requires_grad
         assert gemm(x, w).requires_grad
@@ -99,7 +99,7 @@ def test_a_warm_call_follows_the_gradient_mode(device):
 @pytest.mark.parametrize("grouped", [False, True])
 def test_autograd_notices_an_overwritten_output(device, grouped):
     x, w, out = randn(8, 16, device=device), randn(16, 16, device=device), randn(8, 16, device=device)
-    for _ in range(2):
+    for _ in range(3):
         loss = (out * torch.ones_like(out).requires_grad_()).sum()
         grouped_gemm(x, w[None], int32([8], device), out=out) if grouped else gemm(x, w, out=out)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

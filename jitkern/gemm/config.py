@@ -107,6 +107,15 @@ def resources(traits: Traits, config: Config) -> Resources:
     )
 
 
+def reads_old(traits: Traits, config: Config) -> bool:
+    """Whether threads load what they accumulate into, rather than leave the addition to TMA.
+
+    TMA would round a 16-bit sum twice. It adds float32 a fifth slower, but needs no registers for the old values.
+    """
+    by_tma = traits.out_dtype.itemsize == 4 and _staged(traits, config) and config.slabs * config.block_n > 128
+    return traits.accumulate and not by_tma
+
+
 def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
     """The one enumerator, behind the cost model, JITKERN_KERNEL and the tests."""
     return [
@@ -139,20 +148,12 @@ def _configs(traits: Traits) -> list[Config]:
     for tile in _tilings(traits):
         sizes = (tile.family, tile.block_m, tile.block_n, tile.consumers)
         pairs_columns = tile.block_n >= 64 and _width_step(traits, tile) == tile.block_n
-        for stages in _stage_counts(traits, tile):
-            configs += [
-                Config(*sizes, tile.schedule, *pair, 1, stages)
-                for pair in ((1, 1), (2, 1), (1, 2))[: 2 + pairs_columns]
-            ]
-        if (
-            traits.grouping == Grouping.batch
-            and tile.block_m <= 128
-            and tile.block_n <= 144
-            and tile.schedule != "pingpong"
-        ):
-            for split in _SPLITS:
-                parts = (*sizes, "plain" if tile.schedule == "deferred" else tile.schedule, 1, 1, split)
-                configs += [Config(*parts, stages) for stages in _stage_counts(traits, Config(*parts))]
+        variants = [(tile.schedule, *pair, 1) for pair in ((1, 1), (2, 1), (1, 2))[: 2 + pairs_columns]]
+        if traits.grouping == Grouping.batch and tile.block_m <= 128 and tile.block_n <= 144:
+            schedule = "overlapped" if tile.schedule == "overlapped" else "plain"
+            variants += [(schedule, 1, 1, split) for split in _SPLITS]
+        for variant in variants:
+            configs += [Config(*sizes, *variant, stages) for stages in _stage_counts(traits, Config(*sizes, *variant))]
     return list(dict.fromkeys(configs))
 
 
@@ -186,8 +187,8 @@ def _schedules(traits: Traits, tile: Config) -> Iterator[str]:
 
 
 def _fits_registers(traits: Traits, config: Config) -> bool:
-    reads_old = traits.accumulate and traits.out_dtype.itemsize == 2 and _out_transposed(traits, config)
-    return _live_registers(traits, config) * (2 if reads_old else 1) <= _tile_registers(config)
+    scattered = traits.accumulate and traits.out_dtype.itemsize == 2 and _out_transposed(traits, config)
+    return _live_registers(traits, config) * (2 if scattered else 1) <= _tile_registers(config)
 
 
 def _out_transposed(traits: Traits, config: Config) -> bool:
@@ -198,7 +199,8 @@ def _stage_counts(traits: Traits, config: Config) -> list[int]:
     """As many as fit an SM; as many as fit half of one; or one fewer, which leaves room to store a tile at once."""
     fixed, each = config.consumers * _least_epilogue_bytes(traits, config) + 8, _stage_bytes(traits, config)
     most, in_half = (min((room - fixed) // each, _MOST_STAGES) for room in (MAX_SHARED_BYTES, HALF_SHARED_BYTES))
-    if in_half >= 5 and _fits_half(traits, config):
+    # Only in clusters, which the GPU spreads over its SMs. Lone blocks that start early can pair up on a few.
+    if in_half >= 5 and _fits_half(traits, config) and config.cluster > 1:
         return [in_half, most]
     if config.split == 1 and config.schedule != "deferred" and 4 <= most <= 5:
         return [most - 1, most]

@@ -4,7 +4,7 @@ from functools import lru_cache
 from math import ceil, gcd
 from typing import NamedTuple
 
-from jitkern.gemm.config import HALF_SHARED_BYTES, STEP_BYTES, Config, legal_configs
+from jitkern.gemm.config import HALF_SHARED_BYTES, STEP_BYTES, Config, legal_configs, reads_old
 from jitkern.gemm.problem import Grouping, Load, Traits
 from jitkern.runtime.device import H100_SMS, Target
 from jitkern.runtime.integers import ceil_div, round_up
@@ -48,7 +48,7 @@ class Rates(NamedTuple):
     reread_line: float = 0.0202  # more for a line that several clusters read
     written_line: float = 0.0296
     add: float = 4.02  # an accumulated line over a written one
-    prefetched_add: float = 4.03
+    add_by_threads: float = 3.2
     idle_share: float = 0.246  # of memory's time, lost in proportion to idle SMs
     stall_share: float = 0.0354  # and to exposed epilogues
     crowding: float = 1.09  # the next kernel's blocks pair up on the SMs that finish first
@@ -148,7 +148,7 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
     reread = token_lines * (1 - 1 / weight_tiles) + weight_lines * (1 - 1 / token_tiles)
     written = load.groups * load.m * load.n * traits.out_dtype.itemsize / 128
     if traits.accumulate:
-        written *= rates.prefetched_add if m * n <= 128 * 64 else rates.add
+        written *= rates.add_by_threads if reads_old(traits, config) else rates.add
     memory = (
         (token_lines + weight_lines) * rates.memory_line + reread * rates.reread_line + written * rates.written_line
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitkern.gemm.config import STEP_BYTES, Config, Resources, resources
+from jitkern.gemm.config import STEP_BYTES, Config, Resources, reads_old, resources
 from jitkern.gemm.problem import Form, Grouping, Order, Problem, Strides, Traits
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit
 from jitkern.runtime.kernel import Kernel
@@ -25,9 +25,6 @@ LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 _PREFETCH_BYTES = 96 * 1024  # for each block: about what memory delivers in the gap between two kernels
 _LEAD_STEPS = 4
 _BAND_ROWS = 2048  # makes a wave of large tiles square
-
-EXPERIMENT: dict[str, int] = {"ADD": 0}
-RUN: dict[str, int] = {}
 
 
 class Shape(NamedTuple):
@@ -72,6 +69,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "HAS_BIAS": traits.bias_dtype is not None,
             "ACTIVATION": traits.activation,
             "ACCUMULATE": traits.accumulate,
+            "READS_OLD": reads_old(traits, config),
             "GROUPING": traits.grouping,
             "PROBLEMS": capacity,
             "ROWS": rows,
@@ -105,7 +103,6 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "EPILOGUE_BYTES": needs.epilogue_bytes,
             "PRODUCER_REGISTERS": needs.registers[0],
             "CONSUMER_REGISTERS": needs.registers[1],
-            **EXPERIMENT,
             "SPARE_REGISTERS": needs.spare_registers,
         },
         parameters=Parameters(5 * capacity, 3 * capacity + 2, (Shape,) * capacity + (Common,)),

@@ -20,8 +20,6 @@ INLINE void start_sums(Sums& sums, const Params& p, const Work& tile, Seat seat)
 
 // A thread's view of the output tile in global memory, four sums at a time.
 struct Output {
-    // TMA adds float32 by itself. It would round a 16-bit sum twice, so there the old value is read.
-    static constexpr bool READS_OLD = ACCUMULATE && !(STAGED && same_type<Out, f32> && ADD != 3);
     static constexpr bool FINISHES = READS_OLD || ACTIVATION != Activation::none;
 
     Out* first;
@@ -148,10 +146,7 @@ template <typename T> struct Outbox {
             const int first = next_round * STAGED_PIECES;
 #pragma unroll 1
             for (int i = 0; i < lesser(STAGED_PIECES, PIECES - first); ++i)
-                for_each_box(tile, seat.slab_row(0), first + i, [&](int panel, Coordinates at) {
-                    if constexpr (ACCUMULATE && !NARROW && ADD != 3) tma_add(buffer(i).box(panel), p.d[tile.problem], at);
-                    else tma_store(buffer(i).box(panel), p.d[tile.problem], at);
-                });
+                store(first + i, buffer(i), p.d[tile.problem], seat);
             tma_commit();
         }
         ++next_round;
@@ -190,20 +185,17 @@ template <typename T> struct Outbox {
         }
     }
 
-    // Calls body(panel, coordinates) for the boxes of a piece whose slabs start `top` rows into the tile.
-    static INLINE void for_each_box(const Work& tile, int top, u32 piece, auto body) {
-        const Range rows = {tile.rows.begin + top + int(piece / PER_SLAB) * 64, tile.rows.end};
+    INLINE void store(u32 piece, Piece buffer, const TensorMap& map, Seat seat) const {
+        const Range rows = {tile.rows.begin + seat.slab_row(piece / PER_SLAB), tile.rows.end};
         const Range columns = {tile.columns.begin + int(piece % PER_SLAB) * PIECE_N, tile.columns.end};
         if (rows.size() <= 0 || columns.size() <= 0) return;
         const Range inner = OUT_TRANSPOSED ? rows : columns, outer = OUT_TRANSPOSED ? columns : rows;
 #pragma unroll
-        for (int panel = 0; panel < Piece::PANELS; ++panel)
-            body(panel, ragged(inner.begin + panel * Piece::PANEL_COLUMNS, outer.begin, outer.end, tile.out_batch));
-    }
-
-    static INLINE void prefetch(const Params& p, const Work& tile) {
-#pragma unroll 1
-        for (int piece = 0; piece < TEAM * PIECES; ++piece)
-            for_each_box(tile, 0, piece, [&](int, Coordinates at) { tma_prefetch(p.d[tile.problem], at); });
+        for (int panel = 0; panel < Piece::PANELS; ++panel) {
+            const int start = inner.begin + panel * Piece::PANEL_COLUMNS;
+            const Coordinates at = ragged(start, outer.begin, outer.end, tile.out_batch);
+            if constexpr (ACCUMULATE && !READS_OLD) tma_add(buffer.box(panel), map, at);
+            else tma_store(buffer.box(panel), map, at);
+        }
     }
 };

@@ -51,9 +51,6 @@ INLINE void load_operand(bool weights, const Params& p, Shared shared) {
             });
             // No sooner, so that the next kernel's prefetch fills the gap between the two and competes with neither.
             if (left == lead) let_next_kernel_start();
-            // TMA adds faster to lines that are in L2 already. Larger tiles would push each other out before their turn.
-            if constexpr (ACCUMULATE && STAGED && ADD == 1)
-                if (!weights && left == lesser(tile.steps(), 8) && elect_one()) Outbox<Out>::prefetch(p, tile);
         }
     }
     if (weights) {
@@ -108,8 +105,6 @@ INLINE void consume(const Params& p, Shared shared, Seat seat) {
             continue;
         }
 
-        if constexpr (ACCUMULATE && STAGED && ADD == 2)
-            if (seat.warp == 0 && (PINGPONG || seat.warpgroup == 0) && elect_one()) Outbox<Out>::prefetch(p, tile);
         Sums sums;
         if (STARTED || tile.steps() == 0) start_sums(sums, p, tile, seat);
         if constexpr (PINGPONG) wait_for_turn(seat);

@@ -256,6 +256,8 @@ INLINE void fence_async_proxy_for_others(u32 /*address*/, int /*bytes*/) { fence
 // d (+)= a b for a 64 x N tile and 32 bytes of K. The launcher generates the specialisations that a kernel lists:
 //   Wgmma<N, A, B>::from_shared<A_MN_MAJOR, B_MN_MAJOR>(float* d, u64 a, u64 b, bool accumulate)
 //   Wgmma<N, A, B>::from_registers<B_MN_MAJOR>(float* d, const u32* a, u64 b, bool accumulate)
+// or four in one statement, which compiles faster, for 128 bytes of K:
+//   Wgmma<N, A, B>::four_from_shared<A_MN_MAJOR, B_MN_MAJOR>(float* d, const u64* a, const u64* b, bool accumulate)
 template <int N, typename A, typename B> struct Wgmma;
 
 // By one warp: d += a b for a 16 x 8 tile and 16 of K. d and a are laid out like a warp's part of a wgmma. Lane l holds

@@ -129,13 +129,13 @@ def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
 # The tiles that won somewhere in sweeps on an H100: (block_m, consumers, block_n...). Each one listed is a kernel that
 # some token count will need, so a near-duplicate costs more in warm-up than it gains.
 _TILES = {
-    "skinny": [(64, 1, 16, 32, 64, 128), (128, 2, 64, 96, 128, 192, 256), (192, 3, 128)],
     "wide": [
         (64, 1, 64, 96, 128, 144),
         (128, 2, 32, 64, 96, 128, 144, 160, 192, 224, 256),
         (192, 3, 128, 176),
         (256, 2, 112, 128),
     ],
+    "skinny": [(64, 1, 16, 32, 64, 128), (128, 2, 64, 96, 128, 192, 256), (192, 3, 128)],
 }
 _FP8_ONLY = {(64, 16), (128, 32), (192, 128), (256, 112), (256, 128)}
 _SPLITS = (2, 3, 4, 5, 8)

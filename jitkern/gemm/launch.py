@@ -110,7 +110,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
         shared_bytes=needs.shared_bytes,
         cluster=config.cluster,
         resident_blocks=needs.resident_blocks,
-        wgmmas=tuple(Wgmma(width, needs.a.dtype, needs.b.dtype) for width in widths),
+        wgmmas=tuple(Wgmma(width, needs.a.dtype, needs.b.dtype, fours=True) for width in widths),
     )
     return kernel, needs
 

@@ -20,7 +20,9 @@ INLINE Boxes boxes_of(bool weights, const Params& p, Shared shared, const Work& 
 // L2 is coherent, so a prefetch is right even while the previous kernel still writes the weights.
 INLINE void prefetch(bool weights, const Params& p, Shared shared) {
     Work tile;
-    if (GROUPING != Grouping::batch || !Scheduler().next(p, tile)) return;
+    constexpr bool MAY_STREAM = GROUPING == Grouping::batch && (SWAPPED || BLOCK_M * BLOCK_N < 128 * 256);
+    if (!MAY_STREAM) prefetch_map(weights == SWAPPED ? p.a[0] : p.b[0]);
+    if (!MAY_STREAM || !Scheduler().next(p, tile)) return;
     Boxes boxes = boxes_of(weights, p, shared, tile);
     prefetch_map(*boxes.map);
 #pragma unroll 1

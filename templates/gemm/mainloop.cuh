@@ -2,8 +2,6 @@
 #pragma once
 #include "gemm/memory.cuh"
 
-constexpr int WGMMAS_PER_STEP = STEP_BYTES / 32;
-
 template <int WIDTH> INLINE void pin_sums(float* sums) {
 #pragma unroll
     for (int i = 0; i < WIDTH / 2; ++i) pin(sums[i]);
@@ -15,12 +13,11 @@ template <int WIDTH> INLINE void pin_all(Sums& sums) {
 }
 
 template <int WIDTH> INLINE void issue(float* sums, Shared shared, u32 stage, Seat seat, int slab, bool accumulate) {
-    const int slab_row = seat.slab_row(slab);
+    static_assert(STEP_BYTES == 4 * 32);
+    u64 a[4], b[4];
 #pragma unroll
-    for (int i = 0; i < WGMMAS_PER_STEP; ++i) {
-        Wgmma<WIDTH, A, B>::template from_shared<A_MN_MAJOR, B_MN_MAJOR>(
-            sums, shared.a(stage).descriptor(slab_row, i), shared.b(stage).descriptor(0, i), accumulate || i > 0);
-    }
+    for (int i = 0; i < 4; ++i) a[i] = shared.a(stage).descriptor(seat.slab_row(slab), i), b[i] = shared.b(stage).descriptor(0, i);
+    Wgmma<WIDTH, A, B>::template four_from_shared<A_MN_MAJOR, B_MN_MAJOR>(sums, a, b, accumulate);
 }
 
 // 16-bit operands sum in place, with one step always in flight. `meanwhile` runs under each step's wgmmas.

@@ -172,6 +172,10 @@ template <int N, typename A, typename B> struct AnyWgmma {
         using emulator::type_of;
         emulator::wgmma({N, type_of<A>, type_of<B>, A_MN_MAJOR, B_MN_MAJOR, accumulate, a, b}, d, nullptr);
     }
+    template <bool A_MN_MAJOR, bool B_MN_MAJOR>
+    static void four_from_shared(float* d, const u64* a, const u64* b, bool accumulate) {
+        for (int i = 0; i < 4; ++i) from_shared<A_MN_MAJOR, B_MN_MAJOR>(d, a[i], b[i], accumulate || i > 0);
+    }
     template <bool B_MN_MAJOR> static void from_registers(float* d, const u32* a, u64 b, bool accumulate) {
         using emulator::type_of;
         emulator::wgmma({N, type_of<A>, type_of<B>, false, B_MN_MAJOR, accumulate, 0, b}, d, a);

@@ -134,20 +134,16 @@ def test_a_run_of_rows_becomes_one_span(device, groups, sizes, rows):
     d = poisoned(len(ids[:rows]), 8, device=device)
     spans = find_spans(guarded(int32(ids[:rows], device)), d, 3, psum=False, zero_padding=False)
     assert [tuple(span) for span in spans.tolist() if span[0] != span[1]] == segments
-
-
-def multiply_ones(d, groups, layout, **options):
-    a, b = (d.new_ones(shape, dtype=torch.bfloat16) for shape in ((len(d), 8), (groups, d.shape[1], 8)))
-    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, layout, **options)
+    assert d.isnan().all()
 
 
 @pytest.mark.parametrize(("columns", "pitch", "dtype"), [(1032, 1040, torch.bfloat16), (515, 515, torch.float32)])
 def test_only_padding_is_cleared(either_device, columns, pitch, dtype):
     ids = int32([1] * 125 + [-1] * 131 + [0] * 128 + [2, 2, -1], either_device)
     d = poisoned(len(ids), columns, dtype=dtype, strides=(pitch, 1), device=either_device)
-    multiply_ones(d, 3, ids)
+    find_spans(ids, d, 3, psum=False, zero_padding=True)
     cleared = [125, 126, 127, 386]
-    assert d[cleared].count_nonzero() == 0 and (d[ids >= 0] == 8).all() and d[128:256].isnan().all()
+    assert d[cleared].count_nonzero() == 0 and d.isnan().all(1).sum() == len(ids) - len(cleared)
     assert_guards_intact(d)
 
 
@@ -155,7 +151,7 @@ def test_only_padding_is_cleared(either_device, columns, pitch, dtype):
 def test_padding_of_many_groups_is_cleared(device, psum):
     ids, segments = contiguous_layout(range(600), [group % 131 for group in range(600)])
     d = poisoned(len(ids), 8, device=device)
-    multiply_ones(d, 600, int32([end for _, end, _ in segments] if psum else ids, device), use_psum_layout=psum)
+    find_spans(int32([end for _, end, _ in segments] if psum else ids, device), d, 600, psum, zero_padding=True)
     assert torch.equal((d == 0).all(1).cpu(), int32(ids) < 0)
 
 

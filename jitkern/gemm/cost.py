@@ -38,6 +38,7 @@ class Rates(NamedTuple):
     pingpong_share: float = 0.15
     plain_share: float = 0.45
     cramped_share: float = 0.6  # where it takes several rounds
+    old_values: float = 3000  # loading them into registers
     tile: float = 677
     uneven_waves: float = 0.55
     sliver: float = 0.306  # a group's last rows wait on whole tiles of weights
@@ -142,6 +143,7 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
         else:
             cramped = ring_bytes + tile_lines * 128 > MAX_SHARED_BYTES
             exposed = last * (rates.cramped_share if cramped else rates.plain_share) + rates.tile
+        exposed += rates.old_values if reads_old(traits, config) else 0
     in_sm = waves * steps * step + (waves - 1) * exposed
 
     token_lines, weight_lines = load.groups * load.m * depth_lines, load.groups * load.n * depth_lines

@@ -58,7 +58,7 @@ def grouped_gemm(  # type: ignore[misc]
     """Many products in one launch. Tables are int32 tensors on the device.
 
     - a [ΣM, K], b [G, K, N], with end `offsets` along M. Rows past the last offset come back zero.
-    - The same with `spans` [S, 3] of (first row, end row, group). Group -1 gives zeros; other rows are untouched.
+    - The same with `spans` [S, 3] of (first row, end row, group). Rows outside them are left untouched.
     - a [G, M, K], b [G, K, N], with `counts` valid rows each. The other rows are left untouched.
     - a [M, ΣK], b [ΣK, N], with end `offsets` along K; the result is [G, M, N].
     - Lists of independent problems; the result is a list, or `out` if that is one [G, M, N] tensor.
@@ -169,7 +169,7 @@ def _check_table(problem: Problem, table: torch.Tensor) -> None:
             check_range("counts", table, 0, problem.m)
         case Grouping.spans:
             check_range("spans", table[:, :2], 0, problem.m)
-            check_range("the groups of spans", table[:, 2] * (table[:, 1] > table[:, 0]), -1, problem.b.batches - 1)
+            check_range("the groups of spans", table[:, 2] * (table[:, 1] > table[:, 0]), 0, problem.b.batches - 1)
 
 
 def _validate(

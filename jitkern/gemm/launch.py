@@ -25,6 +25,7 @@ LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 _PREFETCH_BYTES = 96 * 1024  # for each block: about what memory delivers in the gap between two kernels
 _LEAD_STEPS = 4
 _BAND_ROWS = 2048  # makes a wave of large tiles square
+_BAND_BYTES = 6 * 2**20  # a taller band pays while it stays in L2
 
 
 class Shape(NamedTuple):
@@ -144,14 +145,15 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
 
 def _pacing(problem: Problem, config: Config, one_wave: bool) -> tuple[int, int, int]:
     """The order of tiles, and how the kernel overlaps its neighbours in the stream: Common's last three fields."""
-    band = _BAND_ROWS // (config.block_m * config.cluster_m)
+    depth_bytes = problem.load.k * problem.traits.a.dtype.itemsize
+    band = max(_BAND_ROWS, min(_BAND_BYTES // depth_bytes, 4 * _BAND_ROWS)) // (config.block_m * config.cluster_m)
     weights, tokens = (config.block_m, config.block_n) if config.swapped else (config.block_n, config.block_m)
     # The next kernel comes early only where all blocks end together, or it would crowd onto the SMs that end first.
     lead = _LEAD_STEPS if one_wave else 0
     if problem.m <= tokens * (config.cluster_n if config.swapped else config.cluster_m):
         # Weights that are read once set the time, so they keep flowing across the gap between two kernels.
         return band, max(8 if problem.m <= 64 else 4, _PREFETCH_BYTES // STEP_BYTES // max(weights, tokens)), lead
-    if one_wave and config.cluster == 1 and problem.k * problem.traits.a.dtype.itemsize >= 32 * STEP_BYTES:
+    if one_wave and config.cluster == 1 and depth_bytes >= 32 * STEP_BYTES:
         # L2 sets the time, and it merges equal requests from one group of SMs. On an empty GPU, blocks go to those
         # groups in turn, so along the shorter side each gets blocks that share a tile. Early blocks land anywhere.
         few_columns = (ceil_div(problem.m, tokens) < ceil_div(problem.n, weights)) == config.swapped

@@ -53,11 +53,9 @@ def grouped_gemm(
             product(left[group, :count], right[group], out[group, :count])
     elif spans is not None:
         for begin, end, group in spans.tolist():
-            rows = slice(max(begin, 0), max(end, 0))
             if 0 <= group < len(right):
+                rows = slice(max(begin, 0), max(end, 0))
                 product(left[rows], right[group], out[rows])
-            elif not accumulate:
-                out[rows] = 0
     elif offsets is not None:
         ends = [0, *offsets.clamp(min=0).tolist()]
         for group, (begin, end) in enumerate(pairwise(ends)):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ def kernels_of(shape: Shape, most_tokens: int, sms: int) -> list[Kernel]:
     with planning_for(shape, sms):
         kernels = dict.fromkeys(shape.kernels(most_tokens))
     if isinstance(shape, GroupedGemm) and shape.form == "spans":  # DeepGEMM's interface finds the spans first
-        kernels |= {spans_kernel(psum): None for psum in (False, True)}
+        kernels |= {spans_kernel(*options): None for options in product((False, True), repeat=2)}
     return list(kernels)
 
 

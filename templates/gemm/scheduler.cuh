@@ -42,8 +42,7 @@ template <bool UNIFORM = true> INLINE Work group_work(const Params& p, int group
     } else if constexpr (GROUPING == Grouping::spans) {
         batch = table(3 * group + 2);
         const bool known = u32(batch) < u32(SWAPPED ? p.common.a_batches : p.common.b_batches);
-        tokens = clamped(table(3 * group), table(3 * group + 1), tokens.end);
-        if (!known) batch = work.depth.end = 0;  // no group: zeros
+        tokens = clamped(table(3 * group), known ? table(3 * group + 1) : 0, tokens.end);
     } else if constexpr (GROUPING == Grouping::counts) {
         tokens = clamped(0, table(group), tokens.end);
     } else if constexpr (GROUPING == Grouping::depth) {

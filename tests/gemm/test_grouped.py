@@ -87,11 +87,10 @@ def test_activations_are_quantised_on_the_way(device):
 
 def test_spans_leave_other_rows_untouched(device):
     a, b, out = matrix(300, 64, device=device), experts(3, 40, 64, device, BF16), poisoned(300, 40, device=device)
-    jitkern.grouped_gemm(a, b, spans=int32([[130, 299, 0], [5, 5, 1], [0, 100, 2], [100, 120, -1]], device), out=out)
+    jitkern.grouped_gemm(a, b, spans=int32([[130, 299, 0], [5, 5, 1], [0, 100, 2], [100, 130, 3]], device), out=out)
     assert_product(out[130:299], a[130:299], b[0])
     assert_product(out[:100], a[:100], b[2])
-    assert not out[100:120].any()
-    assert out[120:130].isnan().all() and out[299:].isnan().all()
+    assert out[100:130].isnan().all() and out[299:].isnan().all()
 
 
 @pytest.mark.parametrize("selection", SELECTIONS)

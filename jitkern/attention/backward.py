@@ -134,8 +134,7 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
 
 
 def _order(problem: Problem, config: Config, strips: int, strict: bool, sms: int) -> Order:
-    triangle = problem.band.has_upper and not problem.variant.windowed
-    mask = "even" if not triangle else "causal" if problem.group == 1 else "grouped causal"
+    mask = "even" if not problem.triangular else "causal" if problem.group == 1 else "grouped causal"
     waves, final_waves, is_reversed = _ORDERS[config.family, mask]
     if strict:  # every turn waits for the one before, so they must be further apart
         waves = max(waves, 1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
+from math import ceil, log
 
 from jitkern.attention.problem import Problem, Variant
 from jitkern.attention.rows import PANEL_COLUMNS
@@ -21,8 +22,9 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 # Of a consumer's 240 registers, those that the wide kernel can give to dK, dV and two tiles of scores.
 _WIDE_REGISTERS = 200
 
-# For choosing splits: a step, what a block of keys costs besides, and summing the copies of dK and dV.
-_STEP_MICROSECONDS, _BLOCK_MICROSECONDS, _SUM_MICROSECONDS, _BYTES_PER_MICROSECOND = 2.0, 2.0, 6.0, 2e6
+# For choosing splits, the microseconds of a step, of a block of keys besides, and of launching the sums of the copies.
+_STEP, _BLOCK, _SUM = 2.0, 3.0, 6.0
+_BYTES_PER_MICROSECOND = 2e6
 
 
 @dataclass(frozen=True)
@@ -78,23 +80,25 @@ def legal_configs(variant: Variant, group: int) -> list[Config]:
 def choose(problem: Problem, target: Target) -> Config:
     """Only the splits depend on the lengths, and they are not compiled in."""
     configs = _shortlist(problem.variant, problem.group, target.selection)
-    tile, count = configs[0], max(problem.sequences, 1) if problem.packed else 1
+    tile, variant, band = configs[0], problem.variant, problem.band
+    count = max(problem.sequences, 1) if problem.packed else 1
     queries, keys = ceil_div(problem.q_rows, count), ceil_div(problem.k_rows, count)
     blocks = problem.sequences * problem.kv_heads * ceil_div(keys, tile.block_n)
-    if problem.variant.windowed:
-        queries = min(queries, max(problem.band.upper - problem.band.lower, 0) + tile.block_n)
-    steps = ceil_div(queries * tile.pack, tile.block_m) * problem.group // tile.pack
-    triangle = problem.band.has_upper and not problem.variant.windowed
-    share = 1 - min(queries, keys) / 2 / max(queries, 1) if triangle else 1
-    copy_bytes = blocks * tile.block_n * (problem.variant.dim + problem.variant.v_dim) * problem.variant.dtype.itemsize
+    copy_bytes = blocks * tile.block_n * (variant.dim + variant.v_dim) * variant.dtype.itemsize
+    share = 1 - min(queries, keys) / 2 / max(queries, 1) if problem.triangular else 1
+    most_queries = int(queries * (1 + log(count)))  # as if packed lengths were drawn from an exponential
+
+    def block_microseconds(queries: int, splits: int) -> float:
+        seen = min(queries, max(band.upper - band.lower, 0) + tile.block_n)
+        return ceil_div(ceil_div(seen * tile.pack, tile.block_m) * problem.group // tile.pack, splits) * _STEP
 
     def microseconds(config: Config) -> float:
-        longest, waves = ceil_div(steps, config.splits) * _STEP_MICROSECONDS, blocks * config.splits / target.sms
-        if not (triangle or problem.packed):
-            waves = -(-waves // 1)
-        busy = max(waves * (longest * share + _BLOCK_MICROSECONDS), longest)
-        copies = _SUM_MICROSECONDS + 2 * config.splits * copy_bytes / _BYTES_PER_MICROSECOND
-        return busy + (copies if config.splits > 1 else 0)
+        waves = blocks * config.splits / target.sms
+        if not (problem.triangular or problem.packed):
+            waves = ceil(waves)
+        busy = waves * (share * block_microseconds(queries, config.splits) + _BLOCK)
+        copies = _SUM + 2 * config.splits * copy_bytes / _BYTES_PER_MICROSECOND if config.splits > 1 else 0
+        return max(busy, block_microseconds(most_queries, config.splits)) + copies
 
     return min(configs, key=microseconds)
 

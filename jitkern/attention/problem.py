@@ -58,6 +58,11 @@ class Problem(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
+    def triangular(self) -> bool:
+        """Whether later keys are seen by fewer queries."""
+        return self.band.has_upper and not self.band.has_lower
+
+    @property
     def tokens(self) -> int:
         return self.q_rows if self.packed else self.q_rows * self.sequences
 

@@ -28,6 +28,9 @@ static_assert(ROWS == 32 / LANES * UNROLL);
 
 struct alignas(16) Eight { Element element[8]; };
 
+INLINE int grid_index() { return block_index() * THREADS + thread_index(); }
+INLINE int grid_threads() { return block_count() * THREADS; }
+
 INLINE Region region_of(const Params& params, int sequence, Span& q, Span& k) {
     q = params.queries.span(sequence, params.sizes.sequences, params.sizes.q_rows);
     k = params.keys.span(sequence, params.sizes.sequences, params.sizes.k_rows);
@@ -36,7 +39,7 @@ INLINE Region region_of(const Params& params, int sequence, Span& q, Span& k) {
 
 // Sorted in runs of THREADS, longest first, so that the short ones fill the gaps at the finish.
 INLINE void list_regions(const Params& params) {
-    for (int first = block_index() * THREADS; first < params.sizes.sequences; first += block_count() * THREADS) {
+    for (int first = block_index() * THREADS; first < params.sizes.sequences; first += grid_threads()) {
         const int thread = thread_index(), count = lesser(params.sizes.sequences - first, THREADS);
         Span q, k;
         const Region region = thread < count ? region_of(params, first + thread, q, k) : Region{};
@@ -76,7 +79,7 @@ INLINE void write_deltas(const Params& params) {
     const Sizes& sizes = params.sizes;
     const int lane = thread_index() % 32, column = lane % LANES * 8, runs = ceil_div(sizes.q_rows, ROWS);
     const i64 jobs = i64(sizes.packed ? 1 : sizes.sequences) * runs * sizes.heads;
-    for (i64 job = (i64(block_index()) * THREADS + thread_index()) / 32; job < jobs; job += block_count() * THREADS / 32) {
+    for (i64 job = grid_index() / 32; job < jobs; job += grid_threads() / 32) {
         const i64 run = job / sizes.heads;
         const int head = job - run * sizes.heads, batch = run / runs;
         const int first = (run - i64(batch) * runs) * ROWS + lane / LANES * UNROLL;
@@ -116,8 +119,7 @@ KERNEL(Params, params) {
     wait_for_previous_kernel();
     list_regions(params);
     clear_outside_regions(params);
-    for (i64 i = i64(block_index()) * THREADS + thread_index(); i < params.extents.counters; i += block_count() * THREADS)
-        store_global(params.counters + i, 0u);
+    for (i64 i = grid_index(); i < params.extents.counters; i += grid_threads()) store_global(params.counters + i, 0u);
     write_deltas(params);
     let_next_kernel_start();
 }

@@ -145,7 +145,7 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
 
 def _pacing(problem: Problem, config: Config, one_wave: bool) -> tuple[int, int, int]:
     """The order of tiles, and how the kernel overlaps its neighbours in the stream: Common's last three fields."""
-    depth_bytes = problem.load.k * problem.traits.a.dtype.itemsize
+    depth_bytes = max(problem.load.k, 1) * problem.traits.a.dtype.itemsize
     band = max(_BAND_ROWS, min(_BAND_BYTES // depth_bytes, 4 * _BAND_ROWS)) // (config.block_m * config.cluster_m)
     weights, tokens = (config.block_m, config.block_n) if config.swapped else (config.block_n, config.block_m)
     # The next kernel comes early only where all blocks end together, or it would crowd onto the SMs that end first.

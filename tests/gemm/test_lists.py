@@ -87,3 +87,8 @@ def test_a_graph_keeps_its_descriptors(device):
         a.normal_()
     graph.replay()
     assert_products(outs, lefts, rights)
+
+
+def test_problems_without_depth_give_zeros(device):
+    lefts, rights = unzip(operands(m, 8, 0, device=device) for m in (3, 9))
+    assert not any(out.any() for out in jitkern.grouped_gemm(lefts, rights))

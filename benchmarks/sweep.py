@@ -17,7 +17,8 @@ from benchmarks import timing
 from benchmarks.case import workloads
 from benchmarks.measure import SUITES, plan_of
 from jitkern.gemm import cost
-from jitkern.gemm.config import Config, legal_configs
+from jitkern.gemm.config import Config
+from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.launch import specialise
 from jitkern.gemm.problem import Load, Problem, Traits
 from jitkern.runtime.device import H100_SMS

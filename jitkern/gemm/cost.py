@@ -4,8 +4,10 @@ from functools import lru_cache
 from math import ceil, gcd
 from typing import NamedTuple
 
-from jitkern.gemm.config import HALF_SHARED_BYTES, STEP_BYTES, Config, legal_configs, reads_old
+from jitkern.gemm.config import Config
+from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.problem import Grouping, Load, Traits
+from jitkern.gemm.resources import HALF_SHARED_BYTES, STEP_BYTES, reads_old
 from jitkern.runtime.device import H100_SMS, Target
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES

@@ -60,7 +60,8 @@ def grouped_gemm(  # type: ignore[misc]
     - a [ΣM, K], b [G, K, N], with end `offsets` along M. Rows past the last offset come back zero.
     - The same with `spans` [S, 3] of (first row, end row, group). Rows outside them are left untouched.
     - a [G, M, K], b [G, K, N], with `counts` valid rows each. The other rows are left untouched.
-    - a [M, ΣK], b [ΣK, N], with end `offsets` along K; the result is [G, M, N].
+    - a [M, ΣK], b [ΣK, N], with end `offsets` along K; the result is [G, M, N]. In FP8, each offset is a
+      multiple of 128 or all of ΣK.
     - Lists of independent problems; the result is a list, or `out` if that is one [G, M, N] tensor.
 
     `expected_rows`, the typical rows of a group, is only a hint for choosing tiles.

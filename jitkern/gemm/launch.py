@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitkern.gemm.config import STEP_BYTES, Config, Resources, reads_old, resources
+from jitkern.gemm.config import Config
 from jitkern.gemm.problem import Form, Grouping, Order, Problem, Strides, Traits
+from jitkern.gemm.resources import STEP_BYTES, Resources, reads_old, resources
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.launch import Launch
@@ -176,6 +177,8 @@ def _entry(problem: Problem, config: Config, needs: Resources) -> tuple[Any, ...
     a_map, a_strips = _operand_maps(needs.a, a, rows, depth, config.block_m, needs.a_strip, config.cluster_n)
     b_map, b_strips = _operand_maps(needs.b, b, columns, depth, config.block_n, needs.b_strip, config.cluster_m)
     batches, size = groups if batch_stride else 1, traits.out_dtype.itemsize
+    # The stride of a dimension of size 1 is arbitrary, and may be one that TMA refuses.
+    row_stride, column_stride = row_stride if rows > 1 else 0, column_stride if columns > 1 else 0
     if not needs.staged_pieces:
         out_map = a_map  # never used
     elif needs.out_transposed:

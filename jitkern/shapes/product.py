@@ -12,9 +12,10 @@ import torch
 
 from jitkern.errors import JitkernError
 from jitkern.fp8 import SCALE_BLOCK
-from jitkern.gemm.config import Config, legal_configs
+from jitkern.gemm.config import Config
 from jitkern.gemm.cost import microseconds, rounded
 from jitkern.gemm.dense import gemm
+from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.grouped import grouped_gemm
 from jitkern.gemm.launch import LIST_CAPACITY
 from jitkern.gemm.lists import validate_list

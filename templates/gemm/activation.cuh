@@ -9,7 +9,8 @@ INLINE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x
 // The normal distribution function, by Abramowitz and Stegun's formula 26.2.17 (error under 7.5e-8).
 INLINE float normal_cdf(float x) {
     const float t = fast_reciprocal(1 + 0.2316419f * absolute(x));
-    const float series = t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    const float series =
+        t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
     const float tail = 0.3989422804f * fast_exp2(-0.5f * LOG2_E * x * x) * series;
     return x < 0 ? tail : 1 - tail;
 }
@@ -18,6 +19,7 @@ INLINE float activate(float x) {
     if constexpr (ACTIVATION == Activation::relu) return max_or_nan(x, 0);
     else if constexpr (ACTIVATION == Activation::silu) return x * sigmoid(x);
     else if constexpr (ACTIVATION == Activation::gelu) return x * normal_cdf(x);
-    else if constexpr (ACTIVATION == Activation::gelu_tanh) return x * sigmoid(1.5957691216f * x * (1 + 0.044715f * x * x));
+    else if constexpr (ACTIVATION == Activation::gelu_tanh)
+        return x * sigmoid(1.5957691216f * x * (1 + 0.044715f * x * x));
     else return x;
 }

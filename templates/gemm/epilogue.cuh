@@ -13,7 +13,8 @@ INLINE void start_sums(Sums& sums, const Params& p, const Work& tile, Seat seat)
     for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll
         for (int i = 0; i < BLOCK_N / 2; ++i) {
-            const int feature = lesser(features.begin + (SWAPPED ? seat.row(slab, i) : seat.column(i)), features.end - 1);
+            const int feature =
+                lesser(features.begin + (SWAPPED ? seat.row(slab, i) : seat.column(i)), features.end - 1);
             sums[slab][i] = biased ? to_float(load_global(p.bias + feature * p.common.bias_stride)) : 0;
         }
 }
@@ -31,7 +32,8 @@ struct Output {
         const int row = tile.rows.begin + seat.row(0, 0), column = tile.columns.begin + seat.column(0);
         row_stride = OUT_DENSE && OUT_TRANSPOSED ? 1 : shape.out_row_stride;
         column_stride = OUT_DENSE && !OUT_TRANSPOSED ? 1 : shape.out_column_stride;
-        first = p.out[tile.problem] + tile.out_batch * shape.out_batch_stride + row * row_stride + column * column_stride;
+        first =
+            p.out[tile.problem] + tile.out_batch * shape.out_batch_stride + row * row_stride + column * column_stride;
         rows = tile.rows.end - row, columns = tile.columns.end - column;
     }
 
@@ -86,7 +88,9 @@ INLINE void reduce_split_and_store(Sums& sums, const Output& output, Shared shar
         const float* four = &sums[slab][entry];
         const u32 to = owner(slab, entry);
         if (to == rank) ++owned;
-        else send_to_block(to, place(slab, entry, rank - (rank > to)), {four[0], four[1], four[2], four[3]}, shared.sums_barrier());
+        else
+            send_to_block(to, place(slab, entry, rank - (rank > to)), {four[0], four[1], four[2], four[3]},
+                          shared.sums_barrier());
     });
     if (seat.lane == 0) barrier_arrive_expecting(shared.sums_barrier(), owned * (SPLIT - 1) * 32 * sizeof(Float4));
     barrier_wait(shared.sums_barrier(), 0);

@@ -1,7 +1,7 @@
 // out (+)= activation(A B^T + bias), for every dtype, layout and form of grouping.
 //
 // A tile of m x n does m n / (m + n) products for each element that it loads, so large problems take the largest tile
-// that registers hold, and pairs of blocks multicast the operand that they share. Blocks are persistent: one warp feeds
+// that registers hold, and pairs of blocks multicast the operand that they share. Blocks are persistent: loaders feed
 // a ring of stages by TMA, across tile borders, and consumer warpgroups only issue wgmmas. The epilogue hides under the
 // next tile (DEFERRED) or under the other warpgroup's (PINGPONG).
 //
@@ -120,7 +120,8 @@ INLINE void consume(const Params& p, Shared shared, Seat seat) {
             reduce_split_and_store(sums, output, shared, seat);
             break;  // the grid has a cluster for each tile
         } else if (!ACCUMULATE || GROUPING == Grouping::batch || tile.steps() > 0) {
-            if constexpr (Output::FINISHES) for_each_four([&](int slab, int entry) { output.finish(&sums[slab][entry], slab, entry); });
+            if constexpr (Output::FINISHES)
+                for_each_four([&](int slab, int entry) { output.finish(&sums[slab][entry], slab, entry); });
             if constexpr (STAGED) {
                 outbox.fill(sums, tile);
 #pragma unroll
@@ -141,7 +142,7 @@ KERNEL(Params, p) {
         if (elect_one()) prefetch(warp == LOADER, p, shared);
     } else if (warp == 0 && elect_one()) {
         if constexpr (STAGED) prefetch_map(p.d[0]);
-        shared.ring().init(SCALED ? 2 + 64 : 2, 4 * TEAM);
+        shared.ring().init(SCALED ? 2 + 64 : 2, 4 * TEAM);  // each operand's loader arrives once, each scale lane once
         if constexpr (SPLIT > 1) barrier_init(shared.sums_barrier(), 4 * CONSUMERS);
         fence_barrier_init();
     }

@@ -16,13 +16,15 @@ template <int WIDTH> INLINE void issue(float* sums, Shared shared, u32 stage, Se
     static_assert(STEP_BYTES == 4 * 32);
     u64 a[4], b[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = shared.a(stage).descriptor(seat.slab_row(slab), i), b[i] = shared.b(stage).descriptor(0, i);
+    for (int i = 0; i < 4; ++i)
+        a[i] = shared.a(stage).descriptor(seat.slab_row(slab), i), b[i] = shared.b(stage).descriptor(0, i);
     Wgmma<WIDTH, A, B>::template four_from_shared<A_MN_MAJOR, B_MN_MAJOR>(sums, a, b, accumulate);
 }
 
 // 16-bit operands sum in place, with one step always in flight. `meanwhile` runs under each step's wgmmas.
 template <int WIDTH>
-INLINE void multiply_plain(Sums& sums, bool started, int steps, Shared shared, Slot<STAGES>& slot, Seat seat, auto meanwhile) {
+INLINE void multiply_plain(Sums& sums, bool started, int steps, Shared shared, Slot<STAGES>& slot, Seat seat,
+                           auto meanwhile) {
     const auto all_issued = [&] {
         if constexpr (PINGPONG) pass_turn(seat);
     };
@@ -54,7 +56,8 @@ INLINE void multiply_plain(Sums& sums, bool started, int steps, Shared shared, S
 // This does STEPS steps, the first being loaded already. With more than one, the next product is in flight during each
 // promotion; ptxas allows that only within an unrolled run. With one, the tensor cores serve the other warpgroups.
 template <int WIDTH, int STEPS>
-INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, Slot<STAGES>& slot, Seat seat, auto meanwhile) {
+INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, Slot<STAGES>& slot, Seat seat,
+                          auto meanwhile) {
     static_assert(STEPS == 1 || SLABS == 1);
     // A thread has two columns in every eight. Their scales are fetched under the wgmmas if registers allow.
     constexpr int SHARING = greater(B_SCALE_SEGMENT, 8), COLUMN_SCALES = ceil_div(WIDTH, SHARING);
@@ -85,7 +88,8 @@ INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, S
             if (step == 0) start(product, stage, slab);
             if (slab == 0) meanwhile();
             const float upper = load_shared<float>(shared.a_scales(stage).at(seat.row(slab, 0)));
-            const float lower = A_SCALE_SEGMENT == 1 ? load_shared<float>(shared.a_scales(stage).at(seat.row(slab, 2))) : upper;
+            const float lower =
+                A_SCALE_SEGMENT == 1 ? load_shared<float>(shared.a_scales(stage).at(seat.row(slab, 2))) : upper;
 #pragma unroll
             for (int i = 0; i < COLUMN_SCALES; ++i)
                 if (FETCH_EARLY && slab == 0) fetched[i] = fetch(i);
@@ -105,7 +109,8 @@ INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, S
                     sums[slab][i + j] = multiply_add(scale, product[i + j], sums[slab][i + j]);
                 }
             }
-            if constexpr (STEPS > 1) pin_sums<WIDTH>(sums[slab]);  // or the promotion sinks below the next use of its product
+            // Or the promotion sinks below the next use of its product.
+            if constexpr (STEPS > 1) pin_sums<WIDTH>(sums[slab]);
         }
         if constexpr (!FETCH_EARLY) {
             sync_warp();
@@ -115,14 +120,16 @@ INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, S
 }
 
 template <int WIDTH>
-INLINE void multiply_scaled(Sums& sums, const Work& tile, Shared shared, Slot<STAGES>& slot, Seat seat, auto meanwhile) {
+INLINE void multiply_scaled(Sums& sums, const Work& tile, Shared shared, Slot<STAGES>& slot, Seat seat,
+                            auto meanwhile) {
     const bool in_turns = TAKES_TURNS && (SPLIT > 1 || tile.rows.size() > 64);  // not if a warpgroup sits out
     int left = tile.steps();
     if (left > 0) shared.ring().wait_full(slot);
     if constexpr (OVERLAPPED) {
         constexpr int RUN = 4;
 #pragma unroll 1
-        for (; left >= RUN; left -= RUN) promote_steps<WIDTH, RUN>(sums, left > RUN, false, shared, slot, seat, meanwhile);
+        for (; left >= RUN; left -= RUN)
+            promote_steps<WIDTH, RUN>(sums, left > RUN, false, shared, slot, seat, meanwhile);
     }
 #pragma unroll 1
     for (; left > 0; --left) promote_steps<WIDTH, 1>(sums, left > 1, in_turns, shared, slot, seat, meanwhile);

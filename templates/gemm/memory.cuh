@@ -6,7 +6,8 @@
 using Ring = Pipeline<STAGES, CLUSTER_M * CLUSTER_N>;
 
 struct Shared {
-    static constexpr int STAGE_BYTES = OperandA::BYTES + OperandB::BYTES, SCALES_BYTES = ScalesA::BYTES + ScalesB::BYTES;
+    static constexpr int STAGE_BYTES = OperandA::BYTES + OperandB::BYTES,
+                         SCALES_BYTES = ScalesA::BYTES + ScalesB::BYTES;
     static constexpr int EPILOGUE = STAGES * STAGE_BYTES, SCALES = EPILOGUE + CONSUMERS * EPILOGUE_BYTES;
     static constexpr int RING = SCALES + STAGES * SCALES_BYTES, SUMS_BARRIER = RING + Ring::BYTES;
     static_assert(STAGE_BYTES % 1024 == 0 && SUMS_BARRIER + 8 == SHARED_BYTES);

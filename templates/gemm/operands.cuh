@@ -26,7 +26,8 @@ struct Boxes {
 
 // EXTENT rows or columns of the product by BLOCK_K. SHARERS blocks need the same tile; each loads a part for all.
 template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct Operand {
-    using Tile = SharedTile<T, MN_MAJOR ? BLOCK_K : EXTENT, MN_MAJOR ? EXTENT : BLOCK_K, MN_MAJOR ? STRIP * sizeof(T) : 128>;
+    using Tile =
+        SharedTile<T, MN_MAJOR ? BLOCK_K : EXTENT, MN_MAJOR ? EXTENT : BLOCK_K, MN_MAJOR ? STRIP * sizeof(T) : 128>;
     static constexpr int BYTES = Tile::BYTES;
 
     Tile tile;
@@ -42,12 +43,14 @@ template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct 
         const int bytes = lesser(strips * STRIP, EXTENT) * STEP_BYTES;
         if constexpr (MN_MAJOR) {
             const int row = share * BLOCK_K / SHARERS;
-            return {&whole, ragged(across.begin, depth.begin + row, depth.end, batch), tile.box(0, row), strips, bytes, STRIP, true, SHARERS > 1};
+            const Coordinates first = ragged(across.begin, depth.begin + row, depth.end, batch);
+            return {&whole, first, tile.box(0, row), strips, bytes, STRIP, true, SHARERS > 1};
         } else {
             const bool full = bytes == BYTES;
-            const int row = share * (full ? EXTENT / SHARERS : STRIP), count = full ? 1 : (strips + SHARERS - 1 - share) / SHARERS;
-            return {full ? &whole : &strip, ragged(depth.begin, across.begin + row, across.end, batch), tile.box(0, row), count, bytes,
-                    SHARERS * STRIP, false, SHARERS > 1};
+            const int row = share * (full ? EXTENT / SHARERS : STRIP);
+            const int count = full ? 1 : (strips + SHARERS - 1 - share) / SHARERS;
+            const Coordinates first = ragged(depth.begin, across.begin + row, across.end, batch);
+            return {full ? &whole : &strip, first, tile.box(0, row), count, bytes, SHARERS * STRIP, false, SHARERS > 1};
         }
     }
 };
@@ -68,7 +71,8 @@ template <int EXTENT, int SEGMENT, int GRANULE> struct Scales {
         i64 step;
         bool by_fours;  // which takes less of shared memory's bandwidth from the wgmmas
 
-        INLINE Source(const float* scales, Shape::Strides strides, Range across, int k, int batch) : step(strides.along_k) {
+        INLINE Source(const float* scales, Shape::Strides strides, Range across, int k, int batch)
+            : step(strides.along_k) {
             scales += batch * strides.batch + u32(k) / BLOCK_K * step;
             by_fours = GRANULE == 1 && strides.across == 1 && step % 4 == 0 && across.size() >= EXTENT &&
                        reinterpret_cast<u64>(scales + across.begin) % sizeof(Float4) == 0;
@@ -84,7 +88,8 @@ template <int EXTENT, int SEGMENT, int GRANULE> struct Scales {
 #pragma unroll
             for (int i = 0; i < ceil_div(ITEMS, 32); ++i) {
                 const int item = 32 * i + lane_index();
-                if (32 * (i + 1) <= ITEMS || item < ITEMS) copy_async(to.address + item * sizeof(T), reinterpret_cast<const T*>(next[i]));
+                if (32 * (i + 1) <= ITEMS || item < ITEMS)
+                    copy_async(to.address + item * sizeof(T), reinterpret_cast<const T*>(next[i]));
                 next[i] += step;
             }
         }

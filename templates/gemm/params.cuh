@@ -40,7 +40,7 @@ static_assert(SLABS * TEAM * 64 == BLOCK_M && BLOCK_N % 16 == 0 && CLUSTER == CL
 // Two FP8 warpgroups with short passes fall into step, and promote at the same time, unless they take turns.
 constexpr bool TAKES_TURNS = SCALED && !OVERLAPPED && CONSUMERS == 2 && SLABS == 1 && BLOCK_N >= 96 && BLOCK_N <= 160;
 
-// A warpgroup's sums. Entry i of a slab is row 16 warp + lane / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (lane % 4) + i % 2.
+// A thread's sums, in wgmma's order: Seat gives each entry's row and column.
 using Sums = float[SLABS][BLOCK_N / 2];
 
 // Where a consumer thread stands in its tile.

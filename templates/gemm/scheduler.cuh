@@ -27,7 +27,10 @@ INLINE Range clamped(int begin, int end, int limit) {
 template <bool UNIFORM = true> INLINE Work group_work(const Params& p, int group) {
     const int problem = GROUPING == Grouping::list ? group : 0;
     const Shape& shape = p.shape[problem];
-    Work work = {{0, ROWS ? ROWS : shape.rows}, {0, COLUMNS ? COLUMNS : shape.columns}, {0, DEPTH ? DEPTH : shape.depth}, problem};
+    Work work = {{0, ROWS ? ROWS : shape.rows},
+                 {0, COLUMNS ? COLUMNS : shape.columns},
+                 {0, DEPTH ? DEPTH : shape.depth},
+                 problem};
     Range& tokens = SWAPPED ? work.columns : work.rows;
     const auto table = [&](int index) {
         const int entry = load_global(p.group_table + index);
@@ -47,11 +50,13 @@ template <bool UNIFORM = true> INLINE Work group_work(const Params& p, int group
         tokens = clamped(0, table(group), tokens.end);
     } else if constexpr (GROUPING == Grouping::depth) {
         work.depth = clamped(group ? table(group - 1) : 0, table(group), work.depth.end);
-        if constexpr (SCALED) work.depth.begin -= u32(work.depth.begin) % BLOCK_K;  // TMA faults off its alignment
+        // Only a wrong offset lies inside a step, but TMA would fault on it.
+        if (SCALED && work.depth.size() > 0) work.depth.begin -= u32(work.depth.begin) % BLOCK_K;
     }
     work.a_batch = lesser(batch, p.common.a_batches - 1);
     work.b_batch = lesser(batch, p.common.b_batches - 1);
-    work.out_batch = GROUPING == Grouping::batch || GROUPING == Grouping::counts || GROUPING == Grouping::depth ? group : 0;
+    work.out_batch =
+        GROUPING == Grouping::batch || GROUPING == Grouping::counts || GROUPING == Grouping::depth ? group : 0;
     return work;
 }
 
@@ -68,7 +73,8 @@ INLINE Work tile_of(Work work, u32 index, u32 band_rows) {
     const u32 down = patches_down(work), across = patches_across(work), rank = cluster_rank();
     const u32 band = index / across / band_rows, within = index - band * band_rows * across;
     const u32 height = lesser<u32>(band_rows, down - band * band_rows);
-    const u32 row = band * band_rows + within % height, column = band % 2 ? across - 1 - within / height : within / height;
+    const u32 row = band * band_rows + within % height,
+              column = band % 2 ? across - 1 - within / height : within / height;
     work.weights_read_once = (SWAPPED ? across : down) == 1;
     work.rows.begin += (row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M;
     if constexpr (WIDTH_STEP < BLOCK_N) {

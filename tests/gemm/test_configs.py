@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jitkern
-from jitkern.gemm.config import legal_configs
+from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.problem import Form, Grouping, Load, Order, Traits
 from jitkern.runtime.selection import force
 from tests.gemm.support import BF16, E4M3, assert_product, operands, padded

@@ -167,3 +167,10 @@ def test_no_memory_beyond_the_output_and_the_workspace(device):
     out = jitkern.gemm(a, w.T)
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
     assert peak - before == out.nbytes + jitkern.plan(jitkern.gemm, a, w.T).workspace_bytes
+
+
+@pytest.mark.parametrize(("m", "n", "strides"), [(64, 1, (1, 1)), (1, 64, (65, 1)), (1, 64, (1, 1)), (64, 1, (1, 3))])
+def test_an_output_dimension_of_size_one_may_have_any_stride(device, m, n, strides):
+    (a, b), out = operands(m, n, 32, device=device), poisoned(m, n, device=device, strides=strides)
+    assert_product(jitkern.gemm(a, b, out=out), a, b)
+    assert_guards_intact(out)

@@ -191,3 +191,13 @@ def test_128_fp8_groups_with_fewer_tiles_each_than_sms(device, listed):
     else:
         jitkern.grouped_gemm(a, b.mT, int32(ends, device), out=out)
     assert_along_k(out, a, b.mT, ends)
+
+
+def test_fp8_groups_may_end_with_k_but_not_inside_a_block(device, monkeypatch):
+    monkeypatch.setenv("JITKERN_CHECK", "1")
+    a, b = operands(16, 16, 200, device=device, dtype=E4M3, blocks=((1, 128), (1, 128)))
+    out = jitkern.grouped_gemm(a, b, int32([128, 200, 200], device))
+    assert_along_k(out, a, b, [128, 200])
+    assert not out[2].any()
+    with pytest.raises(JitkernError, match=r"multiples of 128, but offsets\[1\] is 190"):
+        jitkern.grouped_gemm(a, b, int32([128, 190], device))

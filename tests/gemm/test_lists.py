@@ -10,7 +10,7 @@ from jitkern import JitkernError
 from jitkern.gemm.launch import LIST_CAPACITY
 from jitkern.runtime import launch
 from tests.gemm.support import BF16, E4M3, F16, F32, assert_product, operands
-from tests.support import assert_guards_intact, guarded, randn
+from tests.support import assert_guards_intact, guarded, poisoned, randn
 
 
 def unzip(pairs):
@@ -92,3 +92,11 @@ def test_a_graph_keeps_its_descriptors(device):
 def test_problems_without_depth_give_zeros(device):
     lefts, rights = unzip(operands(m, 8, 0, device=device) for m in (3, 9))
     assert not any(out.any() for out in jitkern.grouped_gemm(lefts, rights))
+
+
+def test_narrowed_tiles_respect_scale_blocks_and_column_major_outputs(device, monkeypatch):
+    monkeypatch.setenv("JITKERN_KERNEL", "grouped_gemm=skinny,grouped_gemm.block_n=128")
+    a, b = operands(160, 64, 128, device=device, dtype=E4M3, blocks=((128, 128), (128, 128)))
+    assert_products(jitkern.grouped_gemm([a], [b]), [a], [b])
+    (a, b), out = operands(160, 16, 64, device=device), poisoned(16, 160, device=device).T
+    assert_products(jitkern.grouped_gemm([a], [b], out=[out]), [a], [b])

@@ -1,0 +1,107 @@
+"""The configs that are legal for a problem."""
+
+from collections.abc import Iterator
+from functools import lru_cache, partial
+
+from jitkern.gemm.config import Config
+from jitkern.gemm.problem import Grouping, Load, Traits
+from jitkern.gemm.resources import (
+    HALF_SHARED_BYTES,
+    fits_half,
+    is_staged,
+    least_epilogue_bytes,
+    live_registers,
+    out_transposed,
+    stage_bytes,
+    tile_registers,
+    width_step,
+)
+from jitkern.runtime.kernel import MAX_SHARED_BYTES
+
+
+def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
+    """The one enumerator, behind the cost model, JITKERN_KERNEL and the tests."""
+    return [
+        config
+        for config in _configs(traits._replace(m=0, n=0, k=0))
+        # A split has no loop over tiles, so all of its clusters must fit at once.
+        if config.cluster * (config.patches(load.m, load.n) * load.groups if config.split > 1 else 1) <= sms
+    ]
+
+
+# The tiles that won somewhere in sweeps on an H100: (block_m, consumers, block_n...). Each one listed is a kernel that
+# some token count will need, so a near-duplicate costs more in warm-up than it gains.
+_TILES = {
+    "wide": [
+        (64, 1, 64, 96, 128, 144),
+        (128, 2, 32, 64, 96, 128, 144, 160, 192, 224, 256),
+        (192, 3, 128, 176),
+        (256, 2, 112, 128),
+    ],
+    "skinny": [(64, 1, 16, 32, 64, 128), (128, 2, 64, 96, 128, 192, 256), (192, 3, 128)],
+}
+_FP8_ONLY = {(64, 16), (128, 32), (192, 128), (256, 112), (256, 128)}
+_SPLITS = (2, 3, 4, 5, 8)
+_MOST_STAGES = 16
+
+
+@lru_cache(maxsize=256)
+def _configs(traits: Traits) -> list[Config]:
+    configs = []
+    for tile in _tilings(traits):
+        sizes = (tile.family, tile.block_m, tile.block_n, tile.consumers)
+        pairs_columns = tile.block_n >= 64 and width_step(traits, tile) == tile.block_n
+        variants = [(tile.schedule, *pair, 1) for pair in ((1, 1), (2, 1), (1, 2))[: 2 + pairs_columns]]
+        if traits.grouping == Grouping.batch and tile.block_m <= 128 and tile.block_n <= 144:
+            schedule = "overlapped" if tile.schedule == "overlapped" else "plain"
+            variants += [(schedule, 1, 1, split) for split in _SPLITS]
+        for variant in variants:
+            configs += [Config(*sizes, *variant, stages) for stages in _stage_counts(traits, Config(*sizes, *variant))]
+    return list(dict.fromkeys(configs))
+
+
+def _tilings(traits: Traits) -> Iterator[Config]:
+    for family, rows in _TILES.items():
+        for block_m, consumers, *widths in rows:
+            for block_n in widths:
+                if (block_m, block_n) in _FP8_ONLY and not traits.scaled:
+                    continue
+                tile = partial(Config, family, block_m, block_n, consumers)
+                hidden = [config for config in map(tile, _schedules(traits, tile())) if _fits_registers(traits, config)]
+                yield from hidden
+                if all(config.schedule == "pingpong" for config in hidden) and _fits_registers(traits, tile()):
+                    yield tile()
+
+
+def _schedules(traits: Traits, tile: Config) -> Iterator[str]:
+    """The ways to hide something that are worth their registers. A tile that has one never runs plain."""
+    narrow = traits.out_dtype.itemsize == 2
+    if narrow and not traits.accumulate and is_staged(traits, tile) and tile.block_m * tile.block_n >= 128 * 128:
+        yield "deferred"
+    if traits.scaled:
+        if tile.slabs == 1 and tile.block_n > 16 and width_step(traits, tile) == tile.block_n:
+            yield "overlapped"
+    elif (
+        tile.block_m == 128
+        and tile.block_n in ((128, 160) if narrow else (128, 192))
+        and not (narrow and traits.accumulate)
+    ):
+        yield "pingpong"
+
+
+def _fits_registers(traits: Traits, config: Config) -> bool:
+    # Loading old 16-bit values across the output's rows takes about as many registers again.
+    scattered = traits.accumulate and traits.out_dtype.itemsize == 2 and out_transposed(traits, config)
+    return live_registers(traits, config) * (2 if scattered else 1) <= tile_registers(config)
+
+
+def _stage_counts(traits: Traits, config: Config) -> list[int]:
+    """As many as fit an SM; as many as fit half of one; or one fewer, which leaves room to store a tile at once."""
+    fixed, each = config.consumers * least_epilogue_bytes(traits, config) + 8, stage_bytes(traits, config)
+    most, in_half = (min((room - fixed) // each, _MOST_STAGES) for room in (MAX_SHARED_BYTES, HALF_SHARED_BYTES))
+    # Only in clusters, which the GPU spreads over its SMs. Lone blocks that start early can pair up on a few.
+    if in_half >= 5 and fits_half(traits, config) and config.cluster > 1:
+        return [in_half, most]
+    if config.split == 1 and config.schedule != "deferred" and 4 <= most <= 5:
+        return [most - 1, most]
+    return [most] if most >= 3 else []

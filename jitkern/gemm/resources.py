@@ -1,0 +1,149 @@
+"""What a config needs of an SM: shared memory, registers and threads."""
+
+from math import gcd
+from typing import NamedTuple
+
+from jitkern.gemm.config import Config
+from jitkern.gemm.problem import Form, Grouping, Order, Traits
+from jitkern.runtime.integers import ceil_div, round_up
+from jitkern.runtime.kernel import MAX_SHARED_BYTES
+from jitkern.runtime.tensor_map import widest_swizzle
+
+STEP_BYTES = 128  # of K in a stage: one swizzle span, and for FP8 one scale block
+HALF_SHARED_BYTES = (MAX_SHARED_BYTES - 1024) // 2  # each resident block reserves 1 KB
+
+# Registers of a producer and of a consumer thread, by the number of consumer warpgroups. 0 leaves them equal.
+# A producer that loads no scales makes do with 24.
+_REGISTERS = {1: (0, 0), 2: (40, 232), 3: (32, 160)}
+
+
+class Resources(NamedTuple):
+    """What follows from a config for given traits. The kernel asserts that it agrees."""
+
+    a: Form
+    b: Form
+    a_segment: int
+    b_segment: int
+    a_strip: int
+    b_strip: int
+    width_step: int
+    out_transposed: bool
+    piece_n: int
+    staged_pieces: int
+    epilogue_bytes: int
+    shared_bytes: int
+    threads: int
+    registers: tuple[int, int]
+    spare_registers: int
+    resident_blocks: int
+
+
+def resources(traits: Traits, config: Config) -> Resources:
+    a, b = (traits.b, traits.a) if config.swapped else (traits.a, traits.b)
+    a_segment, b_segment = _segments(traits, config)
+    piece_n = _piece_n(traits, config)
+    ring_bytes = config.stages * stage_bytes(traits, config) + 8
+    least = least_epilogue_bytes(traits, config)
+    halved = ring_bytes + config.consumers * least <= HALF_SHARED_BYTES and fits_half(traits, config)
+    staged_pieces, epilogue_bytes = 0, least
+    if is_staged(traits, config):
+        piece_bytes = 64 * piece_n * traits.out_dtype.itemsize
+        room = ((HALF_SHARED_BYTES if halved else MAX_SHARED_BYTES) - ring_bytes) // config.consumers
+        pieces = config.slabs * config.block_n // piece_n
+        staged_pieces = ceil_div(pieces, ceil_div(pieces, room // piece_bytes))
+        epilogue_bytes = staged_pieces * piece_bytes
+    return Resources(
+        a=a,
+        b=b,
+        a_segment=a_segment,
+        b_segment=b_segment,
+        a_strip=_strip(a, config.block_m),
+        b_strip=_strip(b, config.block_n),
+        width_step=width_step(traits, config),
+        out_transposed=out_transposed(traits, config),
+        piece_n=piece_n,
+        staged_pieces=staged_pieces,
+        epilogue_bytes=epilogue_bytes,
+        shared_bytes=ring_bytes + config.consumers * epilogue_bytes,
+        threads=128 * config.consumers + (128 if config.consumers > 1 or traits.scaled else 64),
+        registers=(24, 240) if config.consumers == 2 and not traits.scaled else _REGISTERS[config.consumers],
+        spare_registers=tile_registers(config, halved) - live_registers(traits, config),
+        resident_blocks=2 if halved else 1,
+    )
+
+
+def reads_old(traits: Traits, config: Config) -> bool:
+    """Whether threads load what they accumulate into, rather than leave the addition to TMA.
+
+    TMA would round a 16-bit sum twice. It adds float32 a fifth slower, but needs no registers for the old values.
+    """
+    by_tma = traits.out_dtype.itemsize == 4 and is_staged(traits, config) and config.slabs * config.block_n > 128
+    return traits.accumulate and not by_tma
+
+
+def out_transposed(traits: Traits, config: Config) -> bool:
+    return (traits.order == Order.column_major) != config.swapped
+
+
+def tile_registers(config: Config, halved: bool = False) -> int:
+    """How many registers of a consumer thread can hold tiles, the rest being for addresses and the scheduler."""
+    return 96 if halved else 200 if config.consumers < 3 else 128
+
+
+def live_registers(traits: Traits, config: Config) -> int:
+    sums = config.slabs * config.block_n // 2
+    return (
+        sums
+        + (config.block_n // 2 if traits.scaled else 0) * (1 + (config.schedule == "overlapped"))
+        + (sums // 2 if config.schedule == "deferred" else 0)
+    )
+
+
+def fits_half(traits: Traits, config: Config) -> bool:
+    return config.consumers == 1 and live_registers(traits, config) <= tile_registers(config, halved=True)
+
+
+def is_staged(traits: Traits, config: Config) -> bool:
+    return traits.order != Order.strided and config.split == 1
+
+
+def _strip(form: Form, block: int) -> int:
+    """The rows or columns of one box of a tile at the edge. Along contiguous memory, that is a swizzled panel."""
+    return widest_swizzle(block * 2) // 2 if form.mn_major else 16 if block <= 64 else 32
+
+
+def _piece_n(traits: Traits, config: Config) -> int:
+    return widest_swizzle(config.block_n * traits.out_dtype.itemsize) // traits.out_dtype.itemsize
+
+
+def least_epilogue_bytes(traits: Traits, config: Config) -> int:
+    """Of one warpgroup."""
+    if is_staged(traits, config):
+        return min(8192, 64 * config.slabs * config.block_n * traits.out_dtype.itemsize)
+    return (config.split - 1) * ceil_div(config.slabs * config.block_n // 8, config.split) * 128 * 16
+
+
+def stage_bytes(traits: Traits, config: Config) -> int:
+    """Operands, scales and two barriers."""
+    extents = (config.block_m, config.block_n)
+    scales = sum(
+        round_up(4 * extent // segment, 16) for extent, segment in zip(extents, _segments(traits, config), strict=True)
+    )
+    return sum(extents) * STEP_BYTES + (scales if traits.scaled else 0) + 16
+
+
+def _segments(traits: Traits, config: Config) -> tuple[int, int]:
+    """How many of a tile's rows, and of its columns, are sure to share a scale."""
+    starts_anywhere = traits.grouping in (Grouping.offsets, Grouping.spans, Grouping.counts)
+    tokens, weights = 1 if starts_anywhere else traits.a.granule or 1, traits.b.granule or 1
+    rows, columns = (weights, tokens) if config.swapped else (tokens, weights)
+    return gcd(rows, config.block_m), gcd(columns, config.block_n)
+
+
+def width_step(traits: Traits, config: Config) -> int:
+    """Where groups have any number of tokens along the columns, each tile picks among several wgmma widths."""
+    if traits.grouping == Grouping.list and (traits.order == Order.column_major or traits.a.granule > 1):
+        return config.block_n  # tiles must start on a whole piece of the output, and on a block of scales
+    if config.swapped and traits.grouping not in (Grouping.batch, Grouping.depth) and not traits.a.mn_major:
+        return 16 if config.block_n <= 128 else 32
+    return config.block_n

@@ -27,7 +27,9 @@ class Fp8:
     block: Block = (1, SCALE_BLOCK)
     offsets: torch.Tensor | None = None
 
-    requires_grad = False
+    @property
+    def requires_grad(self) -> bool:
+        return self.values.requires_grad or self.scales.requires_grad
 
     @property
     def shape(self) -> torch.Size:

@@ -215,7 +215,7 @@ def _validate(
     else:
         typical = ceil_div(m, groups or 1) if along_m else m
         rows = typical if expected_rows is None or grouping == Grouping.batch else min(expected_rows, m)
-        load = Load(rounded(rows), n, k, groups)
+        load = Load(rounded(rows), n, max(k, 1), groups)
     # With offsets, one more group stands for the rows past the last.
     problem = Problem(
         traits, load, m, n, k, entries + (grouping == Grouping.offsets), left.stacked(), right.stacked(), out_strides

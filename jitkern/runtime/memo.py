@@ -32,12 +32,9 @@ def guard(*tensors: torch.Tensor) -> Callable[..., bool]:
 
 def signature(tensor: Any) -> Any:
     """All that validation may read of an argument that should be a tensor, without keeping it alive."""
-    kind = type(tensor)
-    if kind is torch.Tensor or kind is torch.nn.Parameter:
-        try:
-            return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
-        except RuntimeError:  # sparse or nested, which validation explains
-            return kind
     if isinstance(tensor, torch.Tensor):
-        return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.storage_offset() & 15
-    return kind
+        try:
+            return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+        except RuntimeError:  # it has no strides or no memory, which validation explains
+            pass
+    return type(tensor)

@@ -32,6 +32,7 @@ Q = Fp8(W.to(E4M3), torch.ones(8, 1))
         (lambda: gemm(X, W.T, out=X[:, :8]), "out must not share memory with a"),
         (lambda: gemm(X.clone().requires_grad_(), W.T, out=randn(4, 8)), "gemm with out= has no gradient"),
         (lambda: gemm(X.clone().requires_grad_(), Q.mT), "gemm on Fp8 operands has no gradient"),
+        (lambda: gemm(Q, Fp8(Q.values, Q.scales.clone().requires_grad_()).mT), "gemm on Fp8 operands has no gradient"),
         (lambda: gemm(Q, W.T), "a and b must both be Fp8 or both be tensors"),
         (lambda: gemm(Q.mT, Q), "a's scales must span 128 or all of K"),
         (lambda: gemm(Q, Fp8(Q.values, torch.ones(8, 2)).mT), r"b.scales.* must have shape \[1, 8\], got \[2, 8\]"),

@@ -201,3 +201,8 @@ def test_fp8_groups_may_end_with_k_but_not_inside_a_block(device, monkeypatch):
     assert not out[2].any()
     with pytest.raises(JitkernError, match=r"multiples of 128, but offsets\[1\] is 190"):
         jitkern.grouped_gemm(a, b, int32([128, 190], device))
+
+
+def test_a_batch_without_depth_leaves_the_accumulator(device):
+    (a, b), initial = operands(8, 8, 0, device=device, batch=(2,)), randn(2, 8, 8, dtype=F32, device=device)
+    assert torch.equal(jitkern.grouped_gemm(a, b, out=initial.clone(), accumulate=True), initial)

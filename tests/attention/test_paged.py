@@ -158,7 +158,7 @@ def test_append_packed(device):
 
 
 @pytest.mark.parametrize(("dtype", "cache_dtype", "dim"), [(torch.bfloat16, E4M3, 128), (torch.float16, E5M2, 80)])
-def test_fp8_caches(device, dtype, cache_dtype, dim):
+def test_fp8_caches(device, use_sms, dtype, cache_dtype, dim):
     call = cached(device, [270, 0, 31], 2, dim=dim, room=2, dtype=dtype, cache_dtype=cache_dtype)
     scales = torch.rand(2, 3, 2).add(0.3).to(device)
     check(call)
@@ -168,6 +168,7 @@ def test_fp8_caches(device, dtype, cache_dtype, dim):
     check(call, **new, k_scale=scales[0], v_scale=scales[1], causal=True)
     check(call, **fresh(call, dtype=cache_dtype), k_scale=scales[0], v_scale=scales[1], causal=True)
 
+    use_sms(8)  # few enough for these queries to fill
     call = cached(device, [270, 0, 131], [2, 70, 120], dim=dim, dtype=dtype, cache_dtype=cache_dtype)
     assert "forward" in kernel_names(call)
     check(call, k_scale=scales[0], v_scale=scales[1], causal=True)

@@ -34,7 +34,8 @@ def signature(tensor: Any) -> Any:
     """All that validation may read of an argument that should be a tensor, without keeping it alive."""
     if isinstance(tensor, torch.Tensor):
         try:
-            return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+            kind = type(tensor).__torch_dispatch__  # shared by all but the subclasses that wrap other tensors
+            return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
         except RuntimeError:  # it has no strides or no memory, which validation explains
             pass
     return type(tensor)

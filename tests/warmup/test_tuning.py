@@ -73,7 +73,7 @@ def test_a_wrong_winner_is_not_stored(rigged, cli, folder, monkeypatch):
 def test_a_slow_choice_is_replaced_by_timing(cli, folder):
     shape = "gemm m=2048 n=2048 k=2048"
     sms = cli("explain", shape, "--json").json["sms"]
-    write(folder, f"{shape} sms={sms} -> family=skinny block_m=64 block_n=16")
+    write(folder, f"{shape} sms={sms} -> family=skinny block_m=64 block_n=32")
     (row,) = cli("tune", shape, "--configs", 2, "--json").json
     assert row["result"] == "stored" and row["after_us"] < row["before_us"]
 

@@ -37,12 +37,12 @@ _PREPARE_SLOTS = (OUT, DOUT, DLSE, DELTA, REGIONS, COUNTERS, DQ, DK, DV, *_BOUND
 # By kernel and mask, what won on an H100: the blocks of keys abreast for each SM, those in the final group, and whether
 # the other groups go in reverse.
 _ORDERS = {
-    ("narrow", "even"): (1, 2, False),
-    ("narrow", "causal"): (0.5, 3, True),
-    ("narrow", "grouped causal"): (0.5, 2, False),
-    ("wide", "even"): (1, 2, False),
-    ("wide", "causal"): (0.5, 4, True),
-    ("wide", "grouped causal"): (1, 2, False),
+    ("narrow", "even"): (0.5, 1, False),
+    ("narrow", "causal"): (0.5, 2, True),
+    ("narrow", "grouped causal"): (1, 2, False),
+    ("wide", "even"): (2, 2, False),
+    ("wide", "causal"): (2, 2, False),
+    ("wide", "grouped causal"): (0.5, 2, False),
 }
 
 _REGION_BYTES = 32
@@ -95,7 +95,7 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
     """`strides` are those of q, k, v, dout and out as the kernels meet them."""
     if not (problem.tokens and problem.heads):
         return Plan("attention_backward", problem)
-    variant, config = problem.variant, choose(problem, target)
+    variant, config = problem.variant, choose(problem.variant, problem.group, target.selection)
     shapes, size = gradient_shapes(problem, config.splits), variant.dtype.itemsize
 
     # Each sequence may end in a partial strip. A tile that sees one block of keys needs no sums.

@@ -3,11 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
-from math import ceil, log
 
-from jitkern.attention.problem import Problem, Variant
+from jitkern.attention.problem import Variant
 from jitkern.attention.rows import PANEL_COLUMNS
-from jitkern.runtime.device import Target
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES
 from jitkern.runtime.selection import Selection
@@ -21,10 +19,6 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 
 # Of a consumer's 240 registers, those that the wide kernel can give to dK, dV and two tiles of scores.
 _WIDE_REGISTERS = 200
-
-# For choosing splits, the microseconds of a step, of a block of keys besides, and of launching the sums of the copies.
-_STEP, _BLOCK, _SUM = 2.0, 3.0, 6.0
-_BYTES_PER_MICROSECOND = 2e6
 
 
 @dataclass(frozen=True)
@@ -77,33 +71,7 @@ def legal_configs(variant: Variant, group: int) -> list[Config]:
     return [replace(tile, pack=pack, splits=splits) for tile, pack, splits in product(tiles, packs, _SPLITS)]
 
 
-def choose(problem: Problem, target: Target) -> Config:
-    """Only the splits depend on the lengths, and they are not compiled in."""
-    configs = _shortlist(problem.variant, problem.group, target.selection)
-    tile, variant, band = configs[0], problem.variant, problem.band
-    count = max(problem.sequences, 1) if problem.packed else 1
-    queries, keys = ceil_div(problem.q_rows, count), ceil_div(problem.k_rows, count)
-    blocks = problem.sequences * problem.kv_heads * ceil_div(keys, tile.block_n)
-    copy_bytes = blocks * tile.block_n * (variant.dim + variant.v_dim) * variant.dtype.itemsize
-    share = 1 - min(queries, keys) / 2 / max(queries, 1) if problem.triangular else 1
-    most_queries = int(queries * (1 + log(count)))  # as if packed lengths were drawn from an exponential
-
-    def block_microseconds(queries: int, splits: int) -> float:
-        seen = min(queries, max(band.upper - band.lower, 0) + tile.block_n)
-        return ceil_div(ceil_div(seen * tile.pack, tile.block_m) * problem.group // tile.pack, splits) * _STEP
-
-    def microseconds(config: Config) -> float:
-        waves = blocks * config.splits / target.sms
-        if not (problem.triangular or problem.packed):
-            waves = ceil(waves)
-        busy = waves * (share * block_microseconds(queries, config.splits) + _BLOCK)
-        copies = _SUM + 2 * config.splits * copy_bytes / _BYTES_PER_MICROSECOND if config.splits > 1 else 0
-        return max(busy, block_microseconds(most_queries, config.splits)) + copies
-
-    return min(configs, key=microseconds)
-
-
 @lru_cache(maxsize=1024)
-def _shortlist(variant: Variant, group: int, selection: Selection) -> list[Config]:
-    configs = selection.narrow(legal_configs(variant, group))
-    return [config for config in configs if replace(config, splits=configs[0].splits) == configs[0]]
+def choose(variant: Variant, group: int, selection: Selection) -> Config:
+    """Lengths have no say. Splits round their shares of dK and dV, so only JITKERN_KERNEL asks for them."""
+    return selection.narrow(legal_configs(variant, group))[0]

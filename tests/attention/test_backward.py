@@ -20,12 +20,6 @@ WIDE = {"heads": 2, "kv_heads": 1, "dim": 192, "v_dim": 128}
 each_kernel = pytest.mark.parametrize("shape", [NARROW, SMALL, WIDE], ids=["narrow", "small", "wide"])
 
 
-@pytest.fixture(autouse=True)
-def unsplit(monkeypatch):
-    """Problems this small would all be split."""
-    monkeypatch.setenv("JITKERN_KERNEL", "attention_backward.splits=1")
-
-
 @each_kernel
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_tiles_with_one_two_and_three_blocks_of_keys(device, shape, deterministic):
@@ -80,6 +74,7 @@ def test_random_masks_and_bounds(device, monkeypatch, pytestconfig, shape):
         for name, most in ("q_lengths", q_length), ("k_lengths", k_length), ("k_starts", k_length // 3):
             if draw.random() < 0.4:
                 options[name] = integers([draw.randint(0, most) for _ in range(2)], device)
+        # Splits are less accurate and never the default, but at these sizes they stay within the same bound.
         monkeypatch.setenv("JITKERN_KERNEL", f"attention_backward.splits={draw.choice([1, 1, 3])}")
         if draw.random() < 0.5:
             check_backward(*batched(device, 2, q_length, k_length, **shape), **options)

@@ -52,9 +52,7 @@ def test_sizes_are_exact_around_the_limits_of_integers(power, excess, heads, dim
         size = re.fullmatch(r"the size in bytes of the workspace is ([\d,]+), past the limit of (.*)", str(error))
         assert size[2] == f"{2**63 - 1:,}" and 2**63 <= int(size[1].replace(",", "")) < least * 1.001
         return
-    regions = plan.workspace.regions
-    copies = sum(regions[name].stop - regions[name].start for name in ("dk", "dv") if name in regions)
-    assert least <= plan.workspace_bytes - copies <= least + (batch + 1) * (16 * heads * each + 32) + 2048
+    assert least <= plan.workspace_bytes <= least + (batch + 1) * (16 * heads * each + 32) + 2048
     assert plan.workspace_bytes < 2**63
     for launch in plan.launches:
         assert launch.blocks < 2**31 and launch.kernel.parameters.pack_scalars(launch.records)
@@ -62,6 +60,7 @@ def test_sizes_are_exact_around_the_limits_of_integers(power, excess, heads, dim
 
 @pytest.mark.parametrize("splits", [1, 2])
 def test_a_given_workspace_may_hold_garbage_and_is_not_overrun(device, monkeypatch, splits):
+    # Forced splits, which are less accurate, keep their copies of dk and dv there too.
     monkeypatch.setenv("JITKERN_KERNEL", f"attention_backward.splits={splits}")
     tensors, bounds = packed(device, [17, 1, 133], [130, 129, 260])
     workspace = poisoned(plan_for(*tensors, **bounds).workspace_bytes, dtype=torch.uint8, device=device)
@@ -107,7 +106,7 @@ def test_bad_arguments_are_named():
             jitkern.attention_backward(**right | change)
 
 
-def test_few_blocks_of_keys_are_split_and_lengths_choose_no_other_kernel():
+def test_lengths_choose_neither_splits_nor_another_kernel():
     shape = {"heads": 8, "kv_heads": 1, "dim": 128}
     plans = [
         plan_for(*batched("meta", batch, length, length, **shape), causal=True, deterministic=batch == 7)
@@ -115,7 +114,7 @@ def test_few_blocks_of_keys_are_split_and_lengths_choose_no_other_kernel():
         for length in (1, 130, 2048)
     ]
     assert len({plan.kernels for plan in plans}) == 1
-    assert plans[2].config.splits >= 8 and plans[-1].config.splits == 1
+    assert {plan.config.splits for plan in plans} == {1}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -167,6 +167,12 @@ def _kernel_call(
             low < addresses[other] - addresses[written] < high for written, other, low, high in reaches
         ):
             _check_addresses(Tensors(*tensors), out)
+        memory = scratch.obtain(where, workspace) if scratch else None
+        if memory is not None and workspace is not None:
+            start = memory.data_ptr()
+            if any(-size < addresses[index] - start < plan.workspace.size for index, size in spans.items()):
+                others = Tensors(*tensors)._asdict() | {"out": out}
+                check_disjoint("workspace", memory[: plan.workspace.size], others)
         if copied:
             tensors = tuple([_dense(tensor) if copy else tensor for tensor, copy in zip(tensors, copied, strict=True)])
             addresses[:-1] = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -181,7 +187,6 @@ def _kernel_call(
         if appends:
             increment_version(tensors[1:3])
         lse = torch.empty(*lse_shape, dtype=torch.float32, device=where) if return_lse else None
-        memory = scratch.obtain(where, workspace) if scratch else None
         complete = (*addresses, 0 if lse is None else lse.data_ptr(), 0 if memory is None else memory.data_ptr(), 0)
         for launch in launches:
             launch(complete)

@@ -9,6 +9,8 @@ from jitkern.attention.paged_problem import LATENT_DIMS
 from jitkern.attention.problem import DTYPES
 from jitkern.errors import JitkernError
 from jitkern.runtime.arguments import check_tensor
+from jitkern.runtime.checks import check_range
+from jitkern.runtime.settings import settings
 
 Tensor = torch.Tensor
 
@@ -44,20 +46,21 @@ def attend_cache(
         if new_k is not None:
             raise JitkernError("k and v need cache_seqlens to say where they go, got None")
         cache_seqlens = k_cache.shape[1] * (1 if table is None else table.shape[-1])
+    sequences = len(q) if offsets is None else len(offsets) - 1
     if isinstance(cache_seqlens, int):
-        sequences = len(q) if offsets is None else len(offsets) - 1
         cache_seqlens = q.new_full((sequences,), cache_seqlens, dtype=torch.int32)
 
     if rotary.cos is not None or rotary.sin is not None:
+        check_tensor("cache_seqlens", cache_seqlens, (torch.int32,), q.device, (sequences,))
         starts = _check_rotary(rotary, q, new_k, cache_seqlens)
         ordered = options["causal"] or any(side not in (-1, None) for side in options["window"] or ())
         new_offsets = offsets if options.get("cu_seqlens_new") is None else options["cu_seqlens_new"]
-        options["new_k"] = _rotated(new_k, rotary, _positions(new_k, starts, new_offsets, True))
-        q = _rotated(q, rotary, _positions(q, starts, offsets, ordered))
+        options["new_k"] = _rotated(new_k, rotary, _positions(new_k, rotary, starts, new_offsets, True))
+        q = _rotated(q, rotary, _positions(q, rotary, starts, offsets, ordered))
     if qv is not None:
-        q, k_cache = torch.cat([qv, q], -1), _latent_cache(k_cache, v_cache)
+        q, k_cache = _joined("qv", qv, q), _latent_cache(k_cache, v_cache)
         if new_k is not None:
-            options["new_k"] = torch.cat([options.pop("new_v"), options["new_k"]], -1)
+            options["new_k"] = _joined("v", options.pop("new_v"), options["new_k"])
     return paged_attention(q, k_cache, v_cache, cache_seqlens, table, **options)
 
 
@@ -73,8 +76,12 @@ def _check_rotary(rotary: Rotary, q: Tensor, new_k: Tensor | None, lengths: Tens
     return check_tensor("rotary_seqlens", starts, (torch.int32,), q.device, lengths.shape)
 
 
-def _positions(x: Tensor, starts: Tensor, offsets: Tensor | None, ordered: bool) -> Tensor:
+def _positions(x: Tensor, rotary: Rotary, starts: Tensor, offsets: Tensor | None, ordered: bool) -> Tensor:
     """Without an order among them, all of a sequence's tokens take its first position."""
+    if settings().check and not x.is_meta:
+        counts = torch.full_like(starts, x.shape[-3]) if offsets is None else offsets.diff()
+        for name, positions in ("first", starts), ("last", starts + (counts - 1) * ordered):
+            check_range(f"({name} row of rotary_cos)", positions * (counts > 0), 0, len(rotary.cos) - 1)
     rows = torch.arange(x.shape[-3], dtype=torch.int32, device=x.device)
     if offsets is None:
         return starts[:, None] + rows * ordered
@@ -93,16 +100,23 @@ def _rotated(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
     return result
 
 
+def _joined(name: str, latent: Any, rest: Tensor) -> Tensor:
+    check_tensor(name, latent, (rest.dtype,), rest.device, (*rest.shape[:-1], LATENT_DIMS[1]))
+    return torch.cat([latent, rest], -1)
+
+
 def _latent_cache(k_cache: Tensor, v_cache: Tensor) -> Tensor:
-    """The cache that both are slices of."""
+    """The cache that both are slices of. The stride of a dimension with one entry is arbitrary."""
     dim, v_dim = LATENT_DIMS
     if (
         (k_cache.shape, v_cache.shape[-1]) != ((*v_cache.shape[:-1], dim - v_dim), v_dim)
-        or k_cache.stride() != v_cache.stride()
+        or (k_cache.dtype, v_cache.stride(-1)) != (v_cache.dtype, 1)
+        or any(size > 1 and k_cache.stride(axis) != v_cache.stride(axis) for axis, size in enumerate(k_cache.shape))
         or k_cache.data_ptr() != v_cache.data_ptr() + v_dim * v_cache.itemsize
     ):
         raise JitkernError(
             f"with qv, v_cache and k_cache must be cache[..., :{v_dim}] and cache[..., {v_dim}:{dim}] of one tensor, "
-            f"got shapes {list(v_cache.shape)} and {list(k_cache.shape)}"
+            f"got shapes {list(v_cache.shape)} and {list(k_cache.shape)}, strides {v_cache.stride()} and "
+            f"{k_cache.stride()}"
         )
     return v_cache.as_strided((*v_cache.shape[:-1], dim), v_cache.stride())

@@ -108,6 +108,34 @@ def test_fa3_mla(device):
     assert_paged_right(fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, qv, **cache), None, call | before, **new)
     with pytest.raises(jitkern.JitkernError, match="of one tensor"):
         fa3.flash_attn_with_kvcache(q, k_cache.clone(), v_cache, qv=qv, **cache)
+    with pytest.raises(jitkern.JitkernError, match="qv must have shape"):
+        fa3.flash_attn_with_kvcache(q, k_cache, v_cache, qv=qv[:1], **cache)
+    with pytest.raises(jitkern.JitkernError, match="v must be a tensor"):
+        fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, qv=qv, **cache)
+
+
+def test_fa3_mla_with_a_head_dimension_added_after_slicing(device):
+    call = cached(device, [70, 7], heads=16, kv_heads=1, dim=576)
+    qv, q = call["q"].split([512, 64], -1)
+    v_cache, k_cache = (part.unsqueeze(-2) for part in call["k_cache"].squeeze(-2).split([512, 64], -1))
+    cache = {"cache_seqlens": call["lengths"], "page_table": call["page_table"]}
+    assert_paged_right(fa3.flash_attn_with_kvcache(q, k_cache, v_cache, qv=qv, **cache), None, call)
+
+
+@pytest.mark.parametrize("tokens", [2, [2, 1]])
+def test_the_checking_mode_explains_a_short_rotary_table(monkeypatch, tokens):
+    monkeypatch.setenv("JITKERN_CHECK", "1")
+    call = cached("cpu", [7, 3], tokens, page=None, room=2)
+
+    def attend(positions, lengths=call["lengths"]):
+        arguments = *qkv(call), *fresh(call).values(), None, *randn(2, positions, 8), lengths
+        fa3.flash_attn_with_kvcache(*arguments, cu_seqlens_q=call["cu_seqlens_q"])
+
+    attend(9)
+    with pytest.raises(jitkern.JitkernError, match=r"last row of rotary_cos\)\[0\] is 8"):
+        attend(8)
+    with pytest.raises(jitkern.JitkernError, match=r"cache_seqlens must have shape \[2\]"):
+        attend(9, integers([7, 3, 1], "cpu"))
 
 
 def test_fa2_packed_with_a_block_table(device):

@@ -125,6 +125,10 @@ def test_a_workspace_of_exactly_the_planned_size(device):
     assert_guards_intact(workspace)
     with pytest.raises(jitkern.JitkernError, match=f"must hold {size:,} bytes"):
         check(call, workspace=workspace[:-1])
+    inside = workspace[-512:].view(torch.bfloat16).view_as(call["q"])
+    for name in "q", "out":
+        with pytest.raises(jitkern.JitkernError, match=f"workspace must not share memory with {name}"):
+            jitkern.paged_attention(**call | {name: inside}, workspace=workspace)
 
 
 def test_kernels_and_workspace_do_not_follow_the_request():

@@ -13,6 +13,13 @@ struct Scaling {
     float slack;            // 8 / exponent
 };
 
+// Near zero the exponential form cancels, and a large cap would magnify what is lost.
+INLINE float precise_tanh(float x) {
+    const float square = x * x, series = x * (1 + square * (square * (2.f / 15) - 1.f / 3));
+    const float closed = 1 - 2 * fast_reciprocal(fast_exp2(2 * LOG2_E * x) + 1);
+    return absolute(x) < 0.125f ? series : closed;
+}
+
 // Turns q.k into scores of the KIND that `Score` in softmax.py names. The hardware's tanh keeps 11 bits, which is too
 // few for PRECISE, that is float32, results.
 template <auto KIND, bool PRECISE, int COUNT> INLINE void transform_scores(float (&scores)[COUNT], Scaling scaling) {
@@ -21,8 +28,7 @@ template <auto KIND, bool PRECISE, int COUNT> INLINE void transform_scores(float
 #pragma unroll
         for (float& score : scores) {
             score *= scaling.inner;
-            if constexpr (KIND == Kind::capped)
-                score = PRECISE ? 1 - 2 * fast_reciprocal(fast_exp2(2 * LOG2_E * score) + 1) : fast_tanh(score);
+            if constexpr (KIND == Kind::capped) score = PRECISE ? precise_tanh(score) : fast_tanh(score);
         }
     }
 }

@@ -8,7 +8,7 @@ import torch
 import jitkern
 from jitkern.attention.backward import _ORDERS
 from tests.attention.backward_oracle import assert_gradients, check_backward, rounded_forward
-from tests.attention.oracle import batched, integers, offsets, packed
+from tests.attention.oracle import batched, check, integers, offsets, packed
 from tests.support import assert_within, guarded, randn
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -204,3 +204,10 @@ def test_the_cpu_path():
     tensors, bounds = packed("cpu", [9, 0, 14], [4, 3, 20], spare=2, heads=4, kv_heads=2, dim=8, dtype=F32)
     check_backward(*tensors, **bounds, with_dlse=True, causal=True, softcap=2.0, sinks=randn(4, dtype=F32))
     check_backward(*batched("cpu", 2, 9, 14, dim=8), window=(3, 1))
+
+
+@pytest.mark.parametrize("softcap", [8, 1e4, 1e30])
+def test_float32_keeps_its_precision_under_a_large_cap(device, softcap):
+    tensors = batched(device, 1, 70, 60, dim=32, dtype=F32)
+    check(*tensors, softcap=softcap)
+    check_backward(*tensors, softcap=softcap)

@@ -54,7 +54,7 @@ def layout(problem: Problem, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None
 def reference_call(options: Options) -> Call:
     def call(q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]) -> tuple[Tensor, Any]:
         if out is not None:
-            _check_apart(out, q, k, v, *extras)
+            _check_apart("out", out, None, q, k, v, *extras)
         result, lse = reference.attention(q, k, v, **options._asdict(), **dict(zip(EXTRAS, extras, strict=False)))
         return result if out is None else out.copy_(result), lse
 
@@ -89,13 +89,15 @@ def kernel_call(
 
     def call(q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]) -> tuple[Tensor, Any]:
         if out is not None:
-            _check_apart(out, q, k, v, *extras)
+            _check_apart("out", out, None, q, k, v, *extras)
             increment_version(out)
+        counter = scratch.obtain(where, workspace) if scratch else None
+        if counter is not None and workspace is not None:
+            _check_apart("workspace", counter[: needed.size], out, q, k, v, *extras)
         if copies_inputs:
             q, k, v = [readable(x) if copy else x for x, copy in zip((q, k, v), copied, strict=False)]
         result = torch.empty_strided(shape, strides, dtype=dtype, device=where) if out is None or copies_out else out
         lse = torch.empty(*lse_shape, dtype=torch.float32, device=where) if return_lse else None
-        counter = scratch.obtain(where, workspace) if scratch else None
         addresses: tuple[int, ...] = (
             q.data_ptr(),
             k.data_ptr(),
@@ -113,7 +115,7 @@ def kernel_call(
         for launch in launches:
             launch(addresses)
         if copies_out:
-            result = result[..., :v_dim].contiguous() if out is None else out.copy_(result[..., :v_dim])
+            result = (result.new_empty(problem.out_shape) if out is None else out).copy_(result[..., :v_dim])
         return result, lse
 
     return call
@@ -126,8 +128,8 @@ def _dense_output(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return shape, (problem.q_rows * row, row, columns, 1)[-len(shape) :]
 
 
-def _check_apart(out: Tensor, *inputs: Tensor | None) -> None:
-    check_disjoint("out", out, dict(zip(("q", "k", "v", *EXTRAS), inputs, strict=False)))
+def _check_apart(name: str, written: Tensor, *others: Tensor | None) -> None:
+    check_disjoint(name, written, dict(zip(("out", "q", "k", "v", *EXTRAS), others, strict=False)))
 
 
 def readable(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from jitkern.attention.paged import paged_attention
 from jitkern.compat.flash_attn_common import Tensor, attend, refuse, unpack
 from jitkern.compat.flash_attn_kvcache import Rotary, attend_cache
+from jitkern.runtime.arguments import check_tensor
 
 
 def flash_attn_func(
@@ -91,7 +92,7 @@ def flash_attn_varlen_func(
             q,
             k,
             v,
-            cu_seqlens_k.diff(),
+            check_tensor("cu_seqlens_k", cu_seqlens_k, (torch.int32,)).diff(),
             block_table,
             cu_seqlens_q=cu_seqlens_q,
             scale=softmax_scale,

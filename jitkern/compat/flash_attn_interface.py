@@ -10,6 +10,7 @@ import torch
 
 from jitkern.attention.merge import merge_attention
 from jitkern.attention.paged_problem import FP8_DTYPES
+from jitkern.attention.problem import DTYPES
 from jitkern.compat.flash_attn_common import Tensor, attend, refuse, unpack
 from jitkern.compat.flash_attn_kvcache import Rotary, attend_cache
 from jitkern.errors import JitkernError
@@ -101,7 +102,7 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """qkv is [batch, length, 3, heads, dim], or [batch, length, num_heads_q + 2 * kv_heads, dim]."""
     refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attention_chunk=attention_chunk)
-    if num_heads_q is None or qkv.dim() != 4:
+    if num_heads_q is None or check_tensor("qkv", qkv, DTYPES).dim() != 4:
         q, k, v = unpack("qkv", qkv, 3)
     else:
         kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
@@ -192,6 +193,10 @@ def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """Joins [splits, batch, length, heads, dim] by [splits, batch, length, heads], and returns LSE in that order."""
+    check_tensor("out_partial", out_partial, DTYPES)
+    if out_partial.dim() not in (4, 5):
+        raise JitkernError(f"out_partial must be [splits, batch, length, heads, dim], got {list(out_partial.shape)}")
+    check_tensor("lse_partial", lse_partial, (torch.float32,), out_partial.device, out_partial.shape[:-1])
     merged, lse = merge_attention(out_partial, lse_partial.mT)
     if out is None:
         return merged.to(out_dtype or merged.dtype), lse.mT

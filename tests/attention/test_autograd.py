@@ -110,3 +110,10 @@ def test_merged_parts_have_the_gradients_of_the_whole(device):
     expected = torch.autograd.grad(exact, wide, [gradient.double() for gradient in given])
     for actual, wanted in zip(torch.autograd.grad(results, leaves, given), expected, strict=True):
         assert_within(actual, wanted, 2e-4)
+
+
+def test_a_single_padded_row_may_be_changed_in_place(device):
+    q, k, v = (tensor.requires_grad_() for tensor in batched(device, 1, 1, 7, dim=61))
+    out = jitkern.attention(q, k, v)
+    expected = out + 1
+    assert torch.equal(out.add_(1), expected)

@@ -86,3 +86,16 @@ def test_unsupported_arguments_raise(module, name):
         module.flash_attn_varlen_func(*tensors, *bounds.values(), 4, 4, **{name: value})
     with pytest.raises(jitkern.JitkernError, match=f"{name} is not supported"):
         module.flash_attn_func(*batched("cpu", 1, 4, 4), **{name: value})
+
+
+def test_errors_name_the_adapters_own_arguments():
+    q, k, v = batched("cpu", 1, 4, 4, heads=2)
+    for name, call in [
+        ("qkv", lambda: fa3.flash_attn_qkvpacked_func(None, num_heads_q=1)),
+        ("out_partial", lambda: fa3.flash_attn_combine([q], [q])),
+        ("out_partial", lambda: fa3.flash_attn_combine(q[0, 0], torch.zeros(2))),
+        ("lse_partial", lambda: fa3.flash_attn_combine(q[None], torch.zeros(1, 1, 2, 4))),
+        ("cu_seqlens_k", lambda: fa2.flash_attn_varlen_func(q[0], k, v, None, None, 4, 4, block_table=q)),
+    ]:
+        with pytest.raises(jitkern.JitkernError, match=f"^{name} must"):
+            call()

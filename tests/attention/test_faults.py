@@ -169,3 +169,12 @@ def test_a_callers_workspace_may_be_dirty_and_is_checked(device, use_sms):
     assert_guards_intact(workspace)
     with pytest.raises(jitkern.JitkernError, match=f"workspace must hold {size} bytes"):
         jitkern.attention(q, k, v, causal=True, workspace=workspace[:-1])
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "out"])
+def test_a_workspace_inside_another_argument_is_refused(device, use_sms, name):
+    use_sms(1)
+    q, k, v = map(guarded, batched(device, 6, 20, 20, heads=8))
+    tensors = {"q": q, "k": k, "v": v, "out": guarded(q)}
+    with pytest.raises(jitkern.JitkernError, match=f"workspace must not share memory with {name}"):
+        jitkern.attention(**tensors, causal=True, workspace=tensors[name])

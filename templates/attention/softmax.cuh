@@ -15,9 +15,9 @@ struct Scaling {
 
 // Near zero the exponential form cancels, and a large cap would magnify what is lost.
 INLINE float precise_tanh(float x) {
-    const float square = x * x, series = x * (1 + square * (square * (2.f / 15) - 1.f / 3));
+    const float series = x * multiply_add(x * x, -1.f / 3, 1);
     const float closed = 1 - 2 * fast_reciprocal(fast_exp2(2 * LOG2_E * x) + 1);
-    return absolute(x) < 0.125f ? series : closed;
+    return absolute(x) < 0.05f ? series : closed;
 }
 
 // Turns q.k into scores of the KIND that `Score` in softmax.py names. The hardware's tanh keeps 11 bits, which is too

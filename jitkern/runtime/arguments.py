@@ -22,6 +22,8 @@ def check_tensor(
         raise JitkernError(
             f"{name} must be a dense tensor with memory of its own, got a {tensor.layout} {type(tensor)}"
         )
+    if tensor.is_neg():
+        raise JitkernError(f"{name} must not be a lazily negated view; pass {name}.resolve_neg()")
     if tensor.dtype not in dtypes:
         raise JitkernError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if device is not None and tensor.device != device:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch.autograd import forward_ad
 
 from jitkern.errors import JitkernError
 from jitkern.runtime.driver import cuda_device
@@ -54,5 +55,7 @@ def resolve(operation: str, where: torch.device) -> tuple[Device | None, Target]
     if where.type not in ("cuda", "cpu", "meta") and not selection.reference:
         raise JitkernError(f"jitkern's kernels need CUDA, got tensors on {where}; JITKERN_KERNEL=reference runs torch")
     device = None if selection.reference else device_for(where)
+    if device is not None and forward_ad._current_level >= 0:
+        raise JitkernError(f"{operation} would drop tangents: jitkern's kernels have no forward-mode derivatives")
     sms = (current.sms or H100_SMS) if device is None else min(current.sms or device.sms, device.sms)
     return device, Target(sms, selection, choices_in(current.cache_dirs))

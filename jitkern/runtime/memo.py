@@ -34,7 +34,8 @@ def signature(tensor: Any) -> Any:
     """All that validation may read of an argument that should be a tensor, without keeping it alive."""
     if isinstance(tensor, torch.Tensor):
         try:
-            kind = type(tensor).__torch_dispatch__  # shared by all but the subclasses that wrap other tensors
+            # One value for all but lazily negated views and the subclasses that wrap other tensors.
+            kind = tensor.is_neg() or type(tensor).__torch_dispatch__
             return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
         except RuntimeError:  # it has no strides or no memory, which validation explains
             pass

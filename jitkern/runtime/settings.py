@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
+from torch.autograd import forward_ad
+
 from jitkern.errors import JitkernError
 
 logger = logging.getLogger("jitkern")
@@ -29,13 +31,13 @@ class Settings:
     record: Path | None = None
 
 
-def warm_key() -> tuple[bytes | None, ...]:
-    """The variables that change what a call launches, for the key of a memo."""
-    return _raw(b"JITKERN_KERNEL"), _raw(b"JITKERN_SMS"), _raw(b"JITKERN_CHECK")
+def warm_key() -> tuple[bytes | None, bytes | None, bytes | None, int]:
+    """All besides its arguments that changes what a call does, for the key of a memo."""
+    return _raw(b"JITKERN_KERNEL"), _raw(b"JITKERN_SMS"), _raw(b"JITKERN_CHECK"), forward_ad._current_level
 
 
 def settings() -> Settings:
-    return _parse(*warm_key(), *map(_raw, _COLD_VARIABLES))
+    return _parse(*warm_key()[:3], *map(_raw, _COLD_VARIABLES))
 
 
 @contextmanager

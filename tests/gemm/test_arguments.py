@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import jitkern
 from jitkern import Fp8, JitkernError, gemm, grouped_gemm
@@ -105,3 +106,11 @@ def test_autograd_notices_an_overwritten_output(device, grouped):
         grouped_gemm(x, w[None], int32([8], device), out=out) if grouped else gemm(x, w, out=out)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_a_tangent_is_refused_even_by_a_warm_call(device):
+    x, w = randn(8, 16, device=device), randn(16, 16, device=device)
+    for _ in range(3):
+        gemm(x, w)
+    with forward_ad.dual_level(), pytest.raises(JitkernError, match="no forward-mode derivatives"):
+        gemm(forward_ad.make_dual(x, x.clone()), w)

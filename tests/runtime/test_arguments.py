@@ -72,6 +72,7 @@ def nested():
         (lambda: [[1.0]], "be a tensor, got list"),
         (lambda: torch.ones(2, 3).to_sparse(), "be a dense tensor"),
         (nested, "be a dense tensor"),
+        (lambda: torch._neg_view(torch.ones(2, 3)), "not be a lazily negated view"),
         (lambda: torch.ones(2, 3).double(), "be torch.float32, got torch.float64"),
         (lambda: torch.ones(2, 3, device="meta"), "be on cpu like the other arguments, got meta"),
         (lambda: torch.ones(3, 2), r"have shape \[2, 3\], got \[3, 2\]"),

@@ -1,15 +1,10 @@
 """The suites `attention` and `varlen`, other shapes beside cuDNN, and what an attention call costs on the host."""
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import jitkern
 from benchmarks import attention_backward, timing
 from benchmarks.case import Case, Trial, check_close
-from benchmarks.host import Figures
+from benchmarks.host import Figures, in_new_processes
 from jitkern.reference import attention as reference
 
 _SAMPLED_ROWS = 48
@@ -140,14 +135,7 @@ def host_costs() -> Figures:
     for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
         with sdpa_kernel(backend):
             yield f"attention, warm call beside {backend.name} (µs)", _time_on_host(qkv, [[128] * batch] * batches)
-    with tempfile.TemporaryDirectory() as folder:
-        for state in ("cold", "warm"):
-            printed = subprocess.check_output(
-                [sys.executable, "-m", __name__],
-                cwd=Path(__file__).parents[1],
-                env={**os.environ, "JITKERN_CACHE_DIR": folder},
-            )
-            yield f"attention, first calls by head dim, {state} cache (ms)", json.loads(printed)
+    yield from in_new_processes(__name__, "attention, first calls by head dim")
 
 
 def _time_on_host(qkv: Sequence[torch.Tensor], batches: Sequence[Sequence[int]]) -> dict[str, float]:

@@ -54,14 +54,19 @@ def warm_calls() -> Figures:
 
 def first_calls() -> Figures:
     """Milliseconds until each new shape's result is ready, in a process that has started CUDA but not jitkern."""
+    return in_new_processes(__name__, "first calls")
+
+
+def in_new_processes(module: str, label: str) -> Figures:
+    """The milliseconds that `module` prints as JSON, run on an empty cache and again on what that run left."""
     with tempfile.TemporaryDirectory() as folder:
         for state in ("cold", "warm"):
             printed = subprocess.check_output(
-                [sys.executable, "-m", __name__],
+                [sys.executable, "-m", module],
                 cwd=Path(__file__).parents[1],
                 env={**os.environ, "JITKERN_CACHE_DIR": folder},
             )
-            yield f"first calls, {state} cache (ms)", json.loads(printed)
+            yield f"{label}, {state} cache (ms)", json.loads(printed)
 
 
 def _first_call(m: int, n: int, k: int) -> float:

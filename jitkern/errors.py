@@ -11,3 +11,7 @@ class CompileError(JitkernError):
 
 class CacheMissError(JitkernError):
     """A kernel is not in the cache, and JITKERN_ON_MISS=error forbids compiling it."""
+
+
+def refuse_gradients(what: str) -> JitkernError:
+    return JitkernError(f"{what} has no gradient, but an argument requires one; detach it or use torch.no_grad()")

@@ -11,7 +11,7 @@ from jitkern.attention.forward_config import Config
 from jitkern.attention.mask import Window
 from jitkern.attention.problem import Options, Problem, describe
 from jitkern.attention.sequences import Bounds
-from jitkern.gemm.autograd import refuse_gradients
+from jitkern.errors import refuse_gradients
 from jitkern.runtime.arguments import check_tensor, check_writable
 from jitkern.runtime.device import resolve
 from jitkern.runtime.launch import bind

@@ -11,8 +11,7 @@ from jitkern.attention.call import EXTRAS, Layout, input_layout, readable
 from jitkern.attention.mask import Window
 from jitkern.attention.problem import Options, Problem, describe
 from jitkern.attention.sequences import Bounds
-from jitkern.errors import JitkernError
-from jitkern.gemm.autograd import refuse_gradients
+from jitkern.errors import JitkernError, refuse_gradients
 from jitkern.reference import attention as reference
 from jitkern.runtime.arguments import check_disjoint, check_tensor
 from jitkern.runtime.device import Device, resolve

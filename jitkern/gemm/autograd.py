@@ -5,14 +5,10 @@ from typing import Any
 
 import torch
 
-from jitkern.errors import JitkernError
+from jitkern.errors import refuse_gradients
 from jitkern.reference.gemm import ACTIVATIONS
 
 Gemm = Callable[..., torch.Tensor]
-
-
-def refuse_gradients(what: str) -> JitkernError:
-    return JitkernError(f"{what} has no gradient, but an argument requires one; detach it or use torch.no_grad()")
 
 
 def differentiable_gemm(

@@ -5,9 +5,8 @@ from typing import Any, overload
 
 import torch
 
-from jitkern.errors import JitkernError
+from jitkern.errors import JitkernError, refuse_gradients
 from jitkern.fp8 import SCALE_BLOCK, Fp8
-from jitkern.gemm.autograd import refuse_gradients
 from jitkern.gemm.call import Call, KernelCall, Product, by_slot, matrix_signature, reference_call
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import rounded

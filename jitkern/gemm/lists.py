@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitkern.errors import JitkernError
+from jitkern.errors import JitkernError, refuse_gradients
 from jitkern.fp8 import Fp8
-from jitkern.gemm.autograd import refuse_gradients
 from jitkern.gemm.call import mark_modified, matrix_signature, staged, workspace_for
 from jitkern.gemm.cost import choose, rounded
 from jitkern.gemm.launch import LIST_CAPACITY, describe_launch

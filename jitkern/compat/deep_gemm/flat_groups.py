@@ -12,9 +12,8 @@ from operator import add
 import torch
 
 from jitkern import grouped_gemm
-from jitkern.errors import JitkernError
+from jitkern.errors import JitkernError, refuse_gradients
 from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Fp8
-from jitkern.gemm.autograd import refuse_gradients
 from jitkern.gemm.call import mark_modified
 from jitkern.gemm.lists import validate_list
 from jitkern.gemm.problem import Problem

@@ -70,6 +70,9 @@ INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.clu
 INLINE void barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+INLINE void barrier_arrive_times(u32 barrier, int arrivals) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
 INLINE void barrier_arrive_in_block(u32 barrier, int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
 }
@@ -167,6 +170,11 @@ INLINE void copy_or_clear_async(u32 to, const void* from, bool present, Eviction
     asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0;"
                  " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
                  ::"r"(to), "l"(from), "r"(int(present)), "l"(u64(eviction)) : "memory");
+}
+
+// The same, with only the first `bytes` present.
+INLINE void copy_part_async(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -333,4 +341,5 @@ INLINE float fast_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); r
 INLINE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float fast_tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE int count_set_bits(u32 bits) { return __popc(bits); }
 INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }

@@ -253,6 +253,20 @@ def test_copying_or_clearing_and_widening(device, wide, narrow):
     assert_within(y, torch.cat([x.double(), y.new_zeros(16)]), 0)
 
 
+def test_copying_a_part_and_counted_arrivals(device):
+    body = """
+        if (thread == 0) {
+            barrier_init(barrier - 8, 5);
+            for (int i = 0; i < 4; ++i) copy_part_async(base + 16 * i, p.x, 4 * count_set_bits((1 << i) - 1));
+            barrier_arrive_after_copies(barrier - 8), barrier_arrive_times(barrier - 8, 4);
+            barrier_wait(barrier - 8, 0);
+            for (int i = 0; i < 16; ++i) store_global(p.y + i, load_shared<float>(base + 4 * i));
+        }"""
+    x, y = guarded(randn(3, dtype=F32, device=device)), poisoned(4, 4, dtype=F32, device=device)
+    run(body, x, y)
+    assert_within(y, torch.nn.functional.pad(x, (0, 1)).double().expand(4, 4).tril(-1), 0)
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16, E4M3, E5M2])
 def test_rounding(device, dtype):
     body = """

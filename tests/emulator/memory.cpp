@@ -254,9 +254,11 @@ void send_to_block(int rank, u32 address, Float4 value, u32 barrier_address) {
     transfers.push_back({&block, barrier, [=] { copy(), count(*barrier, 0, -16); }});
 }
 
-void copy_or_clear_async(u32 to, const void* from, bool present, Eviction) {
-    constexpr Words4 ZEROS{};
-    self->copies.push_back(start_copy(*self->block, to, present ? global(from, 16, 16) : &ZEROS, 16));
+void copy_part_async(u32 to, const void* from, int bytes) {
+    if (bytes < 0 || bytes > 16) fail("a copy of 16 bytes cannot read %d", bytes);
+    Words4 data{};
+    if (bytes) memcpy(&data, global(from, bytes, 16), bytes);
+    self->copies.push_back(start_copy(*self->block, to, &data, 16));
 }
 
 void wait_for_copies() {

@@ -95,6 +95,9 @@ inline void fence_barrier_init() {}
 void barrier_arrive_in_block(u32 barrier, int rank);
 void barrier_arrive_expecting(u32 barrier, int bytes);
 inline void barrier_arrive(u32 barrier) { barrier_arrive_expecting(barrier, 0); }
+inline void barrier_arrive_times(u32 barrier, int arrivals) {
+    while (arrivals--) barrier_arrive(barrier);
+}
 void barrier_wait(u32 barrier, u32 parity);
 
 // ---- Plain memory access
@@ -135,7 +138,10 @@ enum class Eviction { normal, first, last };
 
 void send_to_block(int rank, u32 address, Float4 value, u32 barrier);
 template <typename T> void copy_async(u32 to, const T* from) { emulator::copy_async(to, from, sizeof(T)); }
-void copy_or_clear_async(u32 to, const void* from, bool present, Eviction);
+void copy_part_async(u32 to, const void* from, int bytes);
+inline void copy_or_clear_async(u32 to, const void* from, bool present, Eviction) {
+    copy_part_async(to, from, present ? 16 : 0);
+}
 void wait_for_copies();
 void barrier_arrive_after_copies(u32 barrier);
 
@@ -233,4 +239,5 @@ inline float fast_log2(float x) { return __builtin_log2f(emulator::flush(x)); }
 inline float fast_exp2(float x) { return emulator::flush(__builtin_exp2f(x)); }
 inline float fast_reciprocal(float x) { return emulator::flush(1 / emulator::flush(x)); }
 inline float fast_tanh(float x) { return __builtin_tanhf(x); }
+inline int count_set_bits(u32 bits) { return __builtin_popcount(bits); }
 inline int lowest_set_bit(u32 bits) { return __builtin_ffs(bits) - 1; }

@@ -40,7 +40,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, metavar="STEM", help="write the table to STEM.md and everything to STEM.json")
     options = parser.parse_args(arguments)
     if not find_spec("deep_gemm"):
-        options.skip.append("deepgemm")
+        options.skip += ["deepgemm", "dg_masked"]
     return options
 
 

@@ -46,7 +46,7 @@ class Workload(NamedTuple):
     group: str
     label: str
     limit_us: float
-    recorded_us: float
+    recorded_us: float | None
 
 
 def workloads(suite: str) -> list[Workload]:
@@ -54,7 +54,8 @@ def workloads(suite: str) -> list[Workload]:
     for spec in json.loads((_FOLDER / "workloads.json").read_text())[suite]:
         label = " ".join(f"{name}={_spell(value)}" for name, value in spec.items())
         line = _recorded()[label]
-        found.append(Workload(suite, spec, line["group"], label, float(line["limit_us"]), float(line["best_us"])))
+        recorded = float(line["best_us"]) if line["best_us"] else None
+        found.append(Workload(suite, spec, line["group"], label, float(line["limit_us"]), recorded))
     return found
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import jitkern
-from benchmarks import attention, decode, dense, grouped, timing
+from benchmarks import attention, decode, dense, experts, grouped, timing
 from benchmarks.case import Case, Suite, Trial, Workload
 from benchmarks.report import Row
 from jitkern.runtime.kernel import Kernel
@@ -25,10 +25,12 @@ SUITES: dict[str, Suite] = {
     "attention": attention.attention,
     "varlen": attention.varlen,
     "decode": decode.decode,
+    "experts": experts.experts,
+    "experts_fp8": experts.experts,
 }
 
 # These compile at their first call and have no way to plan ahead.
-_COMPILED_BY_RUNNING = ("deepgemm", "compat")
+_COMPILED_BY_RUNNING = ("deepgemm", "dg_masked", "compat")
 
 
 def case_of(workload: Workload) -> Case:

@@ -54,8 +54,8 @@ def check_product(out: torch.Tensor, a: Operand, b: Operand, initial: torch.Tens
         raise AssertionError("the output holds NaN")
     step = ceil_div(len(out), _SAMPLED_ROWS)
     rows = slice((len(out) - 1) % step, None, step)
-    exact = _exact(part(a, rows)) @ _exact(b).T
-    return check_close(out[rows], exact if initial is None else exact + initial[rows])
+    product = exact(part(a, rows)) @ exact(b).T
+    return check_close(out[rows], product if initial is None else product + initial[rows])
 
 
 def pair(operand: Operand) -> Any:
@@ -69,14 +69,14 @@ def through_deep_gemm(trial: Callable[[ModuleType, Any], Trial]) -> dict[str, Ca
 
 
 def _with_library(trial: Callable[[ModuleType, Any], Trial], module: str, inputs: Any) -> Trial:
-    return trial(_library(module), inputs)
+    return trial(library(module), inputs)
 
 
 @cache
-def _library(module: str) -> ModuleType:
-    library = importlib.import_module(module)
-    library.set_pdl(True)
-    return library
+def library(module: str) -> ModuleType:
+    imported = importlib.import_module(module)
+    imported.set_pdl(True)
+    return imported
 
 
 def _quantized(shape: tuple[int, ...], block_rows: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -88,5 +88,5 @@ def _quantized(shape: tuple[int, ...], block_rows: int, device: torch.device) ->
     return values.contiguous(), scales.squeeze((-3, -1))
 
 
-def _exact(operand: Operand) -> torch.Tensor:
+def exact(operand: Operand) -> torch.Tensor:
     return operand.dequantize(torch.float64) if isinstance(operand, Fp8) else operand.double()

@@ -15,9 +15,11 @@ import jitkern
 from benchmarks import attention_backward, timing
 from benchmarks.case import Case, Trial, check_close
 from benchmarks.host import Figures, in_new_processes
+from jitkern.compat import flash_attn, flash_attn_interface
 from jitkern.reference import attention as reference
 
 _SAMPLED_ROWS = 48
+_CALLS, _BATCHES = 200, 15
 
 # Shapes that peers.csv does not hold: batch, length, heads, kv_heads, dim, causal, and then v_dim and window.
 OTHER_SHAPES = (
@@ -127,23 +129,47 @@ def other_shapes() -> Figures:
 
 def host_costs() -> Figures:
     """A warm call beside SDPA's, with one length and with a new one each time, and first calls in a new process."""
-    batch, batches = 200, 10
-    qkv = [torch.randn(1, batch * batches, 2, 128, dtype=torch.bfloat16, device="cuda") for _ in range(3)]
-    unseen = [range(1 + start, 1 + batch * batches, batches) for start in range(batches)]
+    qkv = [torch.randn(1, _CALLS * _BATCHES, 2, 128, dtype=torch.bfloat16, device="cuda") for _ in range(3)]
+    warm, ours = [[128] * _CALLS] * _BATCHES, partial(_bound, jitkern.attention)
+    unseen = [range(1 + start, 1 + _CALLS * _BATCHES, _BATCHES) for start in range(_BATCHES)]
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would build a plan for each length
-        yield "attention, length never seen before (µs)", _time_on_host(qkv, unseen)
+        yield "attention, length never seen before (µs)", _time_on_host(ours, qkv, unseen)
+        yield f"attention, length cycles over {_CALLS} values (µs)", _time_on_host(ours, qkv, unseen[:1] * _BATCHES)
     for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
         with sdpa_kernel(backend):
-            yield f"attention, warm call beside {backend.name} (µs)", _time_on_host(qkv, [[128] * batch] * batches)
+            yield f"attention, warm call beside {backend.name} (µs)", _time_on_host(ours, qkv, warm)
+    calls: dict[str, Callable[..., Callable[[], Any]]] = {
+        "attention": ours,
+        "attention with out=": lambda *qkv: partial(ours(*qkv), out=torch.empty_like(qkv[0])),
+        "attention with LSE": lambda *qkv: partial(ours(*qkv), return_lse=True),
+        "FlashAttention-2's flash_attn_func": partial(_bound, flash_attn.flash_attn_func),
+        "FlashAttention-3's flash_attn_func": partial(_bound, flash_attn_interface.flash_attn_func),
+        "FlashAttention-2's flash_attn_varlen_func": partial(_packed, flash_attn.flash_attn_varlen_func),
+        "FlashAttention-3's flash_attn_varlen_func": partial(_packed, flash_attn_interface.flash_attn_varlen_func),
+    }
+    for name, call in calls.items():
+        yield f"{name}, warm call beside the default SDPA (µs)", _time_on_host(call, qkv, warm)
     yield from in_new_processes(__name__, "attention, first calls by head dim")
 
 
-def _time_on_host(qkv: Sequence[torch.Tensor], batches: Sequence[Sequence[int]]) -> dict[str, float]:
+def _bound(function: Callable[..., Any], *arguments: Any) -> partial[Any]:
+    return partial(function, *arguments, causal=True)
+
+
+def _packed(function: Callable[..., Any], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> partial[Any]:
+    length = q.shape[1]
+    offsets = torch.tensor([0, length], dtype=torch.int32, device=q.device)
+    return _bound(function, q[0], k[0], v[0], offsets, offsets, length, length)
+
+
+def _time_on_host(
+    call_on: Callable[..., Callable[[], Any]], qkv: Sequence[torch.Tensor], batches: Sequence[Sequence[int]]
+) -> dict[str, float]:
     """Views are made beforehand, so SDPA is not charged for its transposes."""
     ours, sdpa = {}, {}
     for length in set().union(*batches):
         q, k, v = (x[:, :length] for x in qkv)
-        ours[length] = partial(jitkern.attention, q, k, v, causal=True)
+        ours[length] = call_on(q, k, v)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         sdpa[length] = partial(scaled_dot_product_attention, q, k, v, is_causal=True)
     times = timing.time_on_host(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from jitkern.attention.autograd import Attention
-from jitkern.attention.call import Call, Shortcut, kernel_call, layout, reference_call, shortcut_for
+from jitkern.attention.call import Call, KernelCall, layout, reference_call
 from jitkern.attention.forward import plan_forward
 from jitkern.attention.forward_config import Config
 from jitkern.attention.mask import Window
@@ -14,7 +14,6 @@ from jitkern.attention.sequences import Bounds
 from jitkern.errors import refuse_gradients
 from jitkern.runtime.arguments import check_tensor, check_writable
 from jitkern.runtime.device import resolve
-from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.record import record
@@ -23,8 +22,8 @@ from jitkern.runtime.settings import settings, warm_key
 
 Tensor = torch.Tensor
 
-_calls: Memo[tuple[Call, Shortcut | None, bool]] = Memo()
-_shortcuts: Memo[Shortcut] = Memo()  # the last one used for each pair of shapes
+_calls: Memo[tuple[Call, bool]] = Memo()
+_shortcuts: Memo[KernelCall] = Memo()  # the last call that was repeated with each hint
 
 
 def attention(
@@ -56,33 +55,35 @@ def attention(
     names the key that query 0 aligns with. A query that sees no key gives zeros, and an LSE of -inf.
     The result always repeats bit for bit, and with `deterministic` so do the gradients for q, k, v and `sinks`.
     """
-    window = (*window,) if isinstance(window, list) else window
-    scalars = (causal, scale, window, softcap, q_offset, return_lse, warm_key())
+    if isinstance(window, list):
+        window = (*window,)
     extras: tuple[Any, ...] = ()
     if not (sinks is cu_seqlens_q is cu_seqlens_k is q_lengths is k_lengths is k_starts is None):
         extras = (sinks, cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, k_starts)
-    elif out is None:
-        try:
-            shortcut = _shortcuts.get((q.shape, k.shape, scalars))
-        except (AttributeError, RuntimeError, TypeError):  # a wrong argument, which validation explains
-            shortcut = None
-        if shortcut is not None and (found := shortcut(q, k, v)) is not None:
-            return found
-
-    tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v, sinks, out))
-    others = tuple([tensor is None or signature(tensor) for tensor in (out, *extras)])
-    key = (signature(q), signature(k), signature(v), others, scalars, tracked)
     try:
-        call, shortcut, on_device = _calls[key]
-    except (KeyError, TypeError):
-        prepared = _prepare(q, k, v, out, extras, Options(*scalars[:5]), return_lse or tracked)
-        call, shortcut, on_device = _calls.remember(key, prepared)
-    if shortcut is not None:
-        _shortcuts.remember((q.shape, k.shape, scalars), shortcut)
+        hint = (causal, scale, window, softcap, q_offset, return_lse, warm_key(), q.numel(), k.numel())
+        shortcut = _shortcuts.get(hint)
+    except (AttributeError, RuntimeError, TypeError):  # a wrong argument, which validation explains
+        hint, shortcut = None, None
+    if shortcut is not None and (result := shortcut.attempt(q, k, v, out, workspace, extras)) is not None:
+        return result
+
+    scalars = (causal, scale, window, softcap, q_offset)
+    tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v, sinks, out))
+    others = [tensor is None or signature(tensor) for tensor in (out, *extras)]
+    key = (signature(q), signature(k), signature(v), hint, tracked, *others)
+    if hint is None or (found := _calls.get(key)) is None:
+        call, on_device = _prepare(q, k, v, out, extras, Options(*scalars), return_lse or tracked)
+        if hint is not None:
+            _calls.remember(key, (call, on_device))
+    else:  # a shortcut only the second time, since a token count may never come again
+        call, on_device = found
+        if not tracked and isinstance(call, KernelCall) and call.open_shortcut(q, k, v, out, *extras):
+            _shortcuts.remember(hint, call)
     if not (tracked and on_device):  # the reference is plain torch, which autograd follows by itself
         result = call(q, k, v, out, workspace, extras)
     elif out is None:
-        options = dict(zip(Options._fields, scalars, strict=False), deterministic=deterministic)
+        options = dict(zip(Options._fields, scalars, strict=True), deterministic=deterministic)
         result = Attention.apply(call, workspace, options, q, k, v, *extras)
     else:
         raise refuse_gradients("attention with out=")
@@ -120,8 +121,8 @@ def _validate(
 
 def _prepare(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, extras: tuple[Any, ...], options: Options, return_lse: bool
-) -> tuple[Call, Shortcut | None, bool]:
-    """The call, its shortcut if it has one, and whether it runs a kernel."""
+) -> tuple[Call, bool]:
+    """The call, and whether it runs a kernel."""
     problem = _validate(q, k, v, out, extras[0] if extras else None, Bounds(*extras[1:]), options)
     record("attention", problem)
     device, target = resolve("attention", q.device)
@@ -129,19 +130,17 @@ def _prepare(
         call = reference_call(options)
     else:
         placed = layout(problem, q, k, v, out)
-        plan = plan_forward(problem, placed.strides, target)
-        launches = [bind(launch, device) for launch in plan.launches]
-        call = kernel_call(problem, launches, plan.workspace, placed, q.device, return_lse)
-        if len(launches) == 1 and out is None and not (extras or return_lse or any(placed.copied)):
-            return call, shortcut_for(problem, launches[0], q, k, v), True
+        call = KernelCall(
+            plan_forward(problem, placed.strides, target), placed, device, (out, q, k, v, *extras), return_lse
+        )
     if not settings().check or q.is_meta:
-        return call, None, device is not None
+        return call, device is not None
 
     def checked(*arguments: Any) -> tuple[Tensor, Any]:
         Bounds(*arguments[-1][1:]).check_values(problem.q_rows, problem.k_rows)
         return call(*arguments)
 
-    return checked, None, device is not None
+    return checked, device is not None
 
 
 declare_operation("attention", config=Config)

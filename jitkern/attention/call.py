@@ -6,24 +6,23 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import increment_version
 
-from jitkern.attention.forward import stored_columns
+from jitkern.attention.forward import LSE, SINKS, stored_columns
 from jitkern.attention.problem import Options, Problem
 from jitkern.attention.rows import Strides, dense_strides, strides_in_place
 from jitkern.attention.sequences import Bounds
 from jitkern.reference import attention as reference
-from jitkern.runtime.arguments import check_disjoint
+from jitkern.runtime.arguments import check_disjoint, span
+from jitkern.runtime.device import Device
 from jitkern.runtime.integers import round_up
-from jitkern.runtime.launch import Bound
+from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import guard
-from jitkern.runtime.workspace import Workspace
+from jitkern.runtime.memory import new_tensor
+from jitkern.runtime.plan import Plan
 
 Tensor = torch.Tensor
 
 # Takes q, k, v, out, workspace and the extras, and gives out and LSE. The extras are () if all of them are None.
 Call = Callable[[Tensor, Tensor, Tensor, Any, Any, tuple[Any, ...]], tuple[Tensor, Any]]
-
-# Takes q, k and v alone, and gives out, or None for any call in doubt, which the general path then makes or refuses.
-Shortcut = Callable[[Any, Any, Any], Tensor | None]
 
 EXTRAS = ("sinks", *Bounds._fields)
 
@@ -36,9 +35,9 @@ class Layout(NamedTuple):
 
 
 def input_layout(*tensors: Tensor) -> Layout:
-    strides, copied = [], []
+    strides, copied, split = [], [], tensors[0].dtype == torch.float32
     for tensor in tensors:
-        own = None if tensor.dtype == torch.float32 else strides_in_place(tensor)
+        own = None if split else strides_in_place(tensor)
         strides.append(own or dense_strides(tensor, 2 * stored_columns(tensor.dtype, tensor.shape[-1])))
         copied.append(own is None)
     return Layout(tuple(strides), tuple(copied))
@@ -61,43 +60,53 @@ def reference_call(options: Options) -> Call:
     return call
 
 
-def shortcut_for(problem: Problem, launch: Bound, q: Tensor, k: Tensor, v: Tensor) -> Shortcut:
-    """For the commonest call: one launch, on tensors read in place, and no other tensor in or out."""
-    matches, needs_grad = guard(q, k, v), q.requires_grad or k.requires_grad or v.requires_grad
-    (shape, strides), dtype, where = _dense_output(problem), q.dtype, q.device
+class KernelCall:
+    """A Call for one signature of each tensor. `attempt` is a shorter way to it, which needs no signatures."""
 
-    def shortcut(q: Any, k: Any, v: Any) -> Tensor | None:
-        if not matches(q, k, v) or (needs_grad and torch.is_grad_enabled()):
-            return None
-        queries, keys, values = q.data_ptr(), k.data_ptr(), v.data_ptr()
-        if (queries | keys | values) & 15:
-            return None
-        out = torch.empty_strided(shape, strides, dtype=dtype, device=where)
-        launch((queries, keys, values, out.data_ptr(), 0, 0, 0, 0, 0, 0, 0, 0, 0))
-        return out
+    __slots__ = (
+        *("copied", "dtype", "launches", "matches", "needs_grad", "only_launch", "other_guards", "problem"),
+        *("return_lse", "scratch", "shape", "spans", "strides", "where"),
+    )
 
-    return shortcut
+    def __init__(self, plan: Plan, placed: Layout, device: Device, given: tuple[Any, ...], return_lse: bool) -> None:
+        """`given` is out, q, k, v and the extras."""
+        problem = plan.problem
+        assert isinstance(problem, Problem)
+        self.problem, self.return_lse, self.copied = problem, return_lse, placed.copied if any(placed.copied) else ()
+        self.dtype, self.where = problem.variant.dtype, given[1].device
+        self.scratch = plan.workspace if plan.workspace.size else None
+        self.spans: list[int] = [] if given[0] is None else [0 if tensor is None else span(tensor) for tensor in given]
 
+        # Of a new output, whose rows are padded to 16 bytes.
+        columns, rows, heads = round_up(problem.variant.v_dim, 8), problem.q_rows, problem.heads
+        self.shape = (problem.sequences, rows, heads, columns)[problem.packed :]
+        self.strides = (rows * heads * columns, heads * columns, columns, 1)[problem.packed :]
 
-def kernel_call(
-    problem: Problem, launches: list[Bound], needed: Workspace, placed: Layout, where: torch.device, return_lse: bool
-) -> Call:
-    scratch = needed if needed.size else None
-    dtype, v_dim, lse_shape = problem.variant.dtype, problem.variant.v_dim, problem.lse_shape
-    shape, strides = _dense_output(problem)
-    copied, copies_inputs, copies_out = placed.copied, any(placed.copied[:3]), placed.copied[3]
+        bare = given[0] is None and len(given) == 4 and len(plan.launches) == 1 and not (return_lse or self.copied)
+        addresses = LSE if bare else SINKS + len(given) - 4
+        self.launches = [bind(launch, device, addresses) for launch in plan.launches]
+        self.only_launch = self.launches[0] if bare else None
+        self.matches: Any = None
 
-    def call(q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]) -> tuple[Tensor, Any]:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Any, workspace: Any, extras: tuple[Any, ...]
+    ) -> tuple[Tensor, Any]:
+        where, copied, result = self.where, self.copied, out
         if out is not None:
-            _check_apart("out", out, None, q, k, v, *extras)
+            self._check_output(out, q, k, v, *extras)
             increment_version(out)
-        counter = scratch.obtain(where, workspace) if scratch else None
-        if counter is not None and workspace is not None:
-            _check_apart("workspace", counter[: needed.size], out, q, k, v, *extras)
-        if copies_inputs:
+        counter = lse = None
+        if scratch := self.scratch:
+            counter = scratch.obtain(where, workspace)
+            if workspace is not None:
+                _check_apart("workspace", counter[: scratch.size], out, q, k, v, *extras)
+        if copied:
             q, k, v = [readable(x) if copy else x for x, copy in zip((q, k, v), copied, strict=False)]
-        result = torch.empty_strided(shape, strides, dtype=dtype, device=where) if out is None or copies_out else out
-        lse = torch.empty(*lse_shape, dtype=torch.float32, device=where) if return_lse else None
+        if out is None or (copied and copied[3]):
+            result = new_tensor(self.shape, self.strides, self.dtype, where)
+        if self.return_lse:
+            *batch, rows, heads, _ = self.shape
+            lse = new_tensor((*batch, heads, rows), (heads * rows, rows, 1)[-2 - len(batch) :], torch.float32, where)
         addresses: tuple[int, ...] = (
             q.data_ptr(),
             k.data_ptr(),
@@ -110,22 +119,49 @@ def kernel_call(
         if extras:
             dense = [None if tensor is None else tensor.contiguous() for tensor in extras]
             addresses += tuple([0 if tensor is None else tensor.data_ptr() for tensor in dense])
-        else:
-            addresses += (0, 0, 0, 0, 0, 0)
-        for launch in launches:
+        for launch in self.launches:
             launch(addresses)
-        if copies_out:
-            result = (result.new_empty(problem.out_shape) if out is None else out).copy_(result[..., :v_dim])
+        if copied and copied[3]:
+            shape = self.problem.out_shape
+            result = (result.new_empty(shape) if out is None else out).copy_(result[..., : shape[-1]])
         return result, lse
 
-    return call
+    def open_shortcut(self, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> bool:
+        """Whether `attempt` may follow for tensors like these. The others are out and the extras."""
+        if self.matches is None and not self.copied:
+            self.needs_grad = any(tensor is not None and tensor.requires_grad for tensor in (q, k, v, *others))
+            # A guard each, since one tensor often gives the offsets of both queries and keys.
+            self.other_guards = [None if tensor is None else guard(tensor) for tensor in others]
+            self.matches = guard(q, k, v)
+        return not self.copied
 
+    def attempt(self, q: Any, k: Any, v: Any, out: Any, workspace: Any, extras: tuple[Any, ...]) -> Any:
+        """What `attention` returns, or None for any call in doubt, which the general path then makes or refuses."""
+        if not self.matches(q, k, v) or (self.needs_grad and torch.is_grad_enabled()):
+            return None
+        queries, keys, values = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        if (queries | keys | values) & 15:
+            return None
+        if (launch := self.only_launch) and out is None and not extras:
+            out = new_tensor(self.shape, self.strides, self.dtype, self.where)
+            launch((queries, keys, values, out.data_ptr()))
+            return out
+        if len(self.other_guards) != 1 + len(extras):
+            return None
+        for matches, tensor in zip(self.other_guards, (out, *extras)):  # noqa: B905 (checked, and cheaper so)
+            if not (tensor is None if matches is None else matches(tensor)):
+                return None
+        if out is not None and out.data_ptr() & 15:
+            return None
+        result = self.__call__(q, k, v, out, workspace, extras)
+        return result if self.return_lse else result[0]
 
-def _dense_output(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape and strides of a new output, whose rows are padded to 16 bytes."""
-    columns = round_up(problem.variant.v_dim, 8)
-    shape, row = (*problem.out_shape[:-1], columns), problem.heads * columns
-    return shape, (problem.q_rows * row, row, columns, 1)[-len(shape) :]
+    def _check_output(self, *given: Any) -> None:
+        """Only tensors whose spans meet need a closer look."""
+        start, spans = given[0].data_ptr(), self.spans
+        for index in range(1, len(given)):
+            if spans[index] and -spans[index] < given[index].data_ptr() - start < spans[0]:
+                return _check_apart("out", given[0], None, *given[1:])
 
 
 def _check_apart(name: str, written: Tensor, *others: Tensor | None) -> None:

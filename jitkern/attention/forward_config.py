@@ -89,19 +89,27 @@ def legal_configs(variant: Variant, group: int) -> list[Config]:
 
 
 def choose(problem: Problem, target: Target) -> Config:
-    variant, band, sms = problem.variant, problem.band, target.sms
+    variant, packed, sequences, queries, keys, heads, kv_heads, band, _ = problem
+    causal = band.has_upper
     # TMA reads rows that straddle 32-byte sectors at half speed, so there two blocks share the loads. A cluster's
     # tiles are dealt out in a fixed order, which is even only if they all cost the same.
-    paired = variant.dim % 16 == 8 and not (problem.packed or band.has_upper) and problem.q_rows >= 512
-    candidates = _shortlist(variant, problem.group, paired, sms > 1, target.selection)
-    queries, keys = problem.q_rows, problem.k_rows
-    if problem.packed:  # the longer sequences hold most of the work
-        count = ceil_div(problem.sequences + 1, 2)
-        heads, queries, keys = problem.heads * count, ceil_div(queries, count), ceil_div(keys, count)
-    else:
-        heads = problem.heads * problem.sequences
+    paired = variant.dim % 16 == 8 and not (packed or causal) and queries >= 512
+    if packed:  # the longer sequences hold most of the work
+        sequences = ceil_div(sequences + 1, 2)
+        queries, keys = ceil_div(queries, sequences), ceil_div(keys, sequences)
     window = max(band.upper - band.lower, 0) if variant.windowed else None
-    load = Load(heads, queries, keys, band.has_upper, window, problem.packed)
+    load = Load(heads * sequences, _rounded(queries), _rounded(keys), causal, window, packed)
+    return _fastest(variant, heads // kv_heads, paired, target.sms, target.selection, load)
+
+
+def _rounded(length: int) -> int:
+    """Near lengths fill the same tiles, so they share a choice."""
+    return length if length < 16 else round_up(length, 16 if length < 1024 else 64)
+
+
+@lru_cache(maxsize=16384)
+def _fastest(variant: Variant, group: int, paired: bool, sms: int, selection: Selection, load: Load) -> Config:
+    candidates = _shortlist(variant, group, paired, sms > 1, selection)
     return min(candidates, key=lambda candidate: _nanoseconds(candidate, load, sms)).config
 
 

@@ -1,6 +1,7 @@
 """Checks the arguments of an attention call, and describes it without its tensors."""
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,7 +10,7 @@ from jitkern.attention.rows import MAP_ROWS
 from jitkern.attention.sequences import Bounds
 from jitkern.attention.softmax import Scaling, Score, scaling
 from jitkern.errors import JitkernError
-from jitkern.runtime.arguments import check_tensor
+from jitkern.runtime.arguments import check_shape, check_tensor
 from jitkern.runtime.integers import INT32_MAX, check_limit
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -84,26 +85,23 @@ def describe(
 ) -> Problem:
     check_tensor("q", q, DTYPES)
     packed, dtype, device = bounds.packed, q.dtype, q.device
-    for name, tensor in ("q", q), ("k", k), ("v", v):
-        if check_tensor(name, tensor, (dtype,), device).dim() != 4 - packed:
+    shapes = q.shape, check_tensor("k", k, (dtype,), device).shape, check_tensor("v", v, (dtype,), device).shape
+    for name, shape in zip("qkv", shapes, strict=True):
+        if len(shape) != 4 - packed:
             layout = "[tokens, heads, dim] with" if packed else "[batch, length, heads, dim] without"
-            raise JitkernError(f"{name} must be {layout} cu_seqlens, got shape {list(tensor.shape)}")
-    *batch, q_rows, heads, dim = q.shape
-    k_rows, kv_heads, v_dim = k.shape[-3], k.shape[-2], v.shape[-1]
-    check_tensor("k", k, (dtype,), shape=(*batch, k_rows, kv_heads, dim))
-    check_tensor("v", v, (dtype,), shape=(*batch, k_rows, kv_heads, v_dim))
+            raise JitkernError(f"{name} must be {layout} cu_seqlens, got shape {list(shape)}")
+    (*batch, q_rows, heads, dim), (*_, k_rows, kv_heads, _), v_dim = shapes[0], shapes[1], shapes[2][-1]
+    check_shape("k", shapes[1], (*batch, k_rows, kv_heads, dim))
+    check_shape("v", shapes[2], (*batch, k_rows, kv_heads, v_dim))
     if not kv_heads or heads % kv_heads:
         raise JitkernError(f"q's heads must be a multiple of k's, got {heads} and {kv_heads}")
-    for name, size in ("q", dim), ("v", v_dim):
-        if not 0 < size <= MAX_DIM:
-            raise JitkernError(f"{name}'s head dim must be between 1 and {MAX_DIM}, got {size}")
-    if sinks is not None:
-        check_tensor("sinks", sinks, DTYPES, device, (heads,))
-
-    visible = band(options.causal, options.window, options.q_offset)
-    score, factors = scaling(options.scale, options.softcap, dim)
+    sink_dtype = torch.float32 if sinks is None else check_tensor("sinks", sinks, DTYPES, device, (heads,)).dtype
+    try:
+        variant, visible, factors = _size_free(dtype, dim, v_dim, sink_dtype, *options)
+    except TypeError:  # an option that cannot be hashed
+        variant, visible, factors = _size_free.__wrapped__(dtype, dim, v_dim, sink_dtype, *options)
     return Problem(
-        Variant(dtype, dim, v_dim, visible.has_lower, score, torch.float32 if sinks is None else sinks.dtype),
+        variant,
         packed,
         check_limit("the number of sequences", bounds.count_sequences(q), MAX_ROWS),
         check_limit("q's length", q_rows, MAX_ROWS),
@@ -113,3 +111,16 @@ def describe(
         visible,
         factors,
     )
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _size_free(
+    dtype: torch.dtype, dim: int, v_dim: int, sink_dtype: torch.dtype, *scalars: Any
+) -> tuple[Variant, Band, Scaling]:
+    for name, size in ("q", dim), ("v", v_dim):
+        if not 0 < size <= MAX_DIM:
+            raise JitkernError(f"{name}'s head dim must be between 1 and {MAX_DIM}, got {size}")
+    options = Options(*scalars)
+    visible = band(options.causal, options.window, options.q_offset)
+    score, factors = scaling(options.scale, options.softcap, dim)
+    return Variant(dtype, dim, v_dim, visible.has_lower, score, sink_dtype), visible, factors

@@ -39,7 +39,7 @@ def dense_strides(tensor: torch.Tensor, row_bytes: int) -> Strides:
 
 def rows_map(dtype: torch.dtype, columns: int, rows: int, heads: int, row_stride: int, head_stride: int) -> TensorMap:
     """A map whose box is one panel of `rows` tokens of `heads` heads. It holds no length, so it serves them all."""
-    strides = (head_stride, row_stride, TMA_ALIGNMENT, TMA_ALIGNMENT * MAP_ROWS)
+    strides = (head_stride if heads > 1 else 0, row_stride, TMA_ALIGNMENT, TMA_ALIGNMENT * MAP_ROWS)
     return tensor_map(
         dtype,
         (columns, heads, MAP_ROWS, MAP_ROWS, MAP_ROWS),

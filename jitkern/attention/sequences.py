@@ -31,9 +31,9 @@ class Bounds(NamedTuple):
             count = offsets.shape[0] - 1
         else:
             count = q.shape[0]
-        for name, tensor in zip(self._fields[2:], self[2:], strict=True):
-            if tensor is not None:
-                check_tensor(name, tensor, (torch.int32,), q.device, (count,))
+        for index in 2, 3, 4:
+            if self[index] is not None:
+                check_tensor(self._fields[index], self[index], (torch.int32,), q.device, (count,))
         return count
 
     def check_values(self, q_rows: int, k_rows: int) -> None:

@@ -21,6 +21,8 @@ class Score(Enum):
     scaled = auto()  # q.k * inner, for a scale that is zero or negative
     capped = auto()  # tanh(q.k * inner)
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every key that holds a variant would call it
+
 
 class Scaling(NamedTuple):
     """Mirrors softmax.cuh."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from jitkern.attention.api import attention
 from jitkern.attention.paged import paged_attention
-from jitkern.compat.flash_attn_common import Tensor, attend, refuse, unpack
+from jitkern.compat.flash_attn_common import Tensor, refuse, unpack
 from jitkern.compat.flash_attn_kvcache import Rotary, attend_cache
 from jitkern.runtime.arguments import check_tensor
 
@@ -103,7 +104,7 @@ def flash_attn_varlen_func(
         )
         return (*_with_positive_lse(*result), q.new_empty(0)) if return_attn_probs else result
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _run(q, k, v, *options, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    return _run(q, k, v, *options, cu_seqlens_q, cu_seqlens_k)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -125,7 +126,7 @@ def flash_attn_varlen_kvpacked_func(
     """kv is [tokens, 2, heads, dim]."""
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     k, v = unpack("kv", kv, 2)
-    return _run(q, k, v, *options, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    return _run(q, k, v, *options, cu_seqlens_q, cu_seqlens_k)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -144,7 +145,7 @@ def flash_attn_varlen_qkvpacked_func(
     """qkv is [tokens, 3, heads, dim]."""
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     q, k, v = unpack("qkv", qkv, 3)
-    return _run(q, k, v, *options, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
+    return _run(q, k, v, *options, cu_seqlens, cu_seqlens)
 
 
 def flash_attn_with_kvcache(
@@ -202,10 +203,24 @@ def _run(
     alibi_slopes: Tensor | None,
     deterministic: bool,
     return_attn_probs: bool,
-    **bounds: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
 ) -> Any:
-    refuse(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
-    result = attend(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs, **bounds)
+    if not (alibi_slopes is None and isinstance(dropout_p, float) and dropout_p == 0):
+        refuse(dropout_p=dropout_p, alibi_slopes=alibi_slopes)
+    result = attention(
+        q,
+        k,
+        v,
+        scale=softmax_scale,
+        causal=causal,
+        window=window_size,
+        softcap=softcap,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+    )
     return (*_with_positive_lse(*result), q.new_empty(0)) if return_attn_probs else result
 
 

@@ -1,10 +1,7 @@
 """What the adapters for FlashAttention 2 and 3 share."""
 
-from typing import Any
-
 import torch
 
-from jitkern.attention.api import attention
 from jitkern.errors import JitkernError
 
 Tensor = torch.Tensor
@@ -24,29 +21,3 @@ def unpack(name: str, tensor: Tensor, count: int) -> tuple[Tensor, ...]:
         got = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
         raise JitkernError(f"{name} must have shape [..., {count}, heads, dim], got {got}")
     return tensor.unbind(-3)
-
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    softmax_scale: float | None,
-    causal: bool,
-    window_size: tuple[int, int],
-    softcap: float,
-    deterministic: bool,
-    return_lse: bool,
-    **bounds: Any,
-) -> Any:
-    return attention(
-        q,
-        k,
-        v,
-        scale=softmax_scale,
-        causal=causal,
-        window=window_size,
-        softcap=softcap,
-        deterministic=deterministic,
-        return_lse=return_lse,
-        **bounds,
-    )

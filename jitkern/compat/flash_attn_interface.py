@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from jitkern.attention.api import attention
 from jitkern.attention.merge import merge_attention
 from jitkern.attention.paged_problem import FP8_DTYPES
 from jitkern.attention.problem import DTYPES
-from jitkern.compat.flash_attn_common import Tensor, attend, refuse, unpack
+from jitkern.compat.flash_attn_common import Tensor, refuse, unpack
 from jitkern.compat.flash_attn_kvcache import Rotary, attend_cache
 from jitkern.errors import JitkernError
 from jitkern.runtime.arguments import check_tensor
@@ -37,8 +38,21 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are [batch, length, heads, dim]."""
-    refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attention_chunk=attention_chunk)
-    return attend(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    if not (
+        qv is q_descale is k_descale is v_descale is None and isinstance(attention_chunk, int) and not attention_chunk
+    ):
+        refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attention_chunk=attention_chunk)
+    return attention(
+        q,
+        k,
+        v,
+        scale=softmax_scale,
+        causal=causal,
+        window=window_size,
+        softcap=softcap,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+    )
 
 
 def flash_attn_varlen_func(
@@ -67,17 +81,20 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are [tokens, heads, dim]."""
-    refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attention_chunk=attention_chunk)
-    return attend(
+    if not (
+        qv is q_descale is k_descale is v_descale is None and isinstance(attention_chunk, int) and not attention_chunk
+    ):
+        refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attention_chunk=attention_chunk)
+    return attention(
         q,
         k,
         v,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        deterministic,
-        return_attn_probs,
+        scale=softmax_scale,
+        causal=causal,
+        window=window_size,
+        softcap=softcap,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         q_lengths=seqused_q,
@@ -109,7 +126,17 @@ def flash_attn_qkvpacked_func(
         if odd or min(kv_heads, num_heads_q) < 1:
             raise JitkernError(f"num_heads_q must leave an even number of the {qkv.shape[2]} heads, got {num_heads_q}")
         q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
-    return attend(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    return attention(
+        q,
+        k,
+        v,
+        scale=softmax_scale,
+        causal=causal,
+        window=window_size,
+        softcap=softcap,
+        deterministic=deterministic,
+        return_lse=return_attn_probs,
+    )
 
 
 def flash_attn_with_kvcache(

@@ -28,9 +28,14 @@ def check_tensor(
         raise JitkernError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise JitkernError(f"{name} must be on {device} like the other arguments, got {tensor.device}")
-    if shape is not None and tensor.shape != tuple(shape):
-        raise JitkernError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if shape is not None:
+        check_shape(name, tensor.shape, tuple(shape))
     return tensor
+
+
+def check_shape(name: str, shape: torch.Size, expected: tuple[int, ...]) -> None:
+    if shape != expected:
+        raise JitkernError(f"{name} must have shape {list(expected)}, got {list(shape)}")
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from jitkern.runtime.device import Device
+from jitkern.runtime.device import Device, Runner
 from jitkern.runtime.integers import INT32_MAX, check_limit
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.parameters import Parameters
@@ -26,16 +26,21 @@ class Launch(NamedTuple):
     records: tuple[Any, ...]
 
 
-def bind(launch: Launch, device: Device) -> Bound:
-    """Load the kernel and encode the descriptors."""
-    kernel, blocks = launch.kernel, check_limit("the number of thread blocks", launch.blocks, INT32_MAX)
-    fixed = (
-        *[_map_without_address(device, map_) for map_ in launch.maps],
-        kernel.parameters.pack_scalars(launch.records),
-    )
-    pack_into, interleave = _packer(kernel.parameters, launch.slots)
-    run = device.load(kernel)
+def bind(launch: Launch, device: Device, given: int = INT32_MAX) -> Bound:
+    """Load the kernel and encode the descriptors. Calls bring `given` addresses, and any later one is null."""
+    kernel, blocks, slots, maps, records = launch
+    check_limit("the number of thread blocks", blocks, INT32_MAX)
+    run, pack_into, interleave, descriptors = _size_free(device, kernel, slots, maps, given)
+    fixed = (*descriptors, kernel.parameters.pack_scalars(records))
     return lambda addresses: run(blocks, pack_into, interleave(addresses + fixed))
+
+
+@lru_cache(maxsize=16384)
+def _size_free(
+    device: Device, kernel: Kernel, slots: tuple[int, ...], maps: tuple[TensorMap, ...], given: int
+) -> tuple[Runner, Callable[..., None], Callable[..., Any], list[bytes]]:
+    descriptors = [_map_without_address(device, map_) for map_ in maps]
+    return device.load(kernel), *_packer(kernel.parameters, slots, given), descriptors
 
 
 @lru_cache(maxsize=16384)
@@ -46,9 +51,13 @@ def _map_without_address(device: Device, map_: TensorMap) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _packer(parameters: Parameters, slots: tuple[int, ...]) -> tuple[Callable[..., None], Callable[..., Any]]:
+def _packer(
+    parameters: Parameters, slots: tuple[int, ...], given: int
+) -> tuple[Callable[..., None], Callable[..., Any]]:
     maps = parameters.maps
-    layout = struct.Struct(f"Q{MAP_BYTES - 8}s" * maps + f"{parameters.pointers}Q{parameters.scalars.size}s")
+    pointers = "".join("Q" if slot < given else "8x" for slot in slots[maps:])
+    layout = struct.Struct(f"Q{MAP_BYTES - 8}s" * maps + f"{pointers}{parameters.scalars.size}s")
     # The fixed parts are indexed from the end, so the number of addresses does not matter.
     order = [index for i in range(maps) for index in (slots[i], i - maps - 1)]
-    return layout.pack_into, itemgetter(*[*order, *slots[maps:], -1])
+    order += [slot for slot in slots[maps:] if slot < given]
+    return layout.pack_into, itemgetter(*[*order, -1])

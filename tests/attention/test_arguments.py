@@ -1,6 +1,7 @@
 """Validation, planning and the CPU path."""
 
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -56,7 +57,8 @@ def test_bad_arguments_are_named(change, message):
 
 def test_a_warm_call_still_refuses_an_output_that_overlaps(device):
     q, k, v = batched(device, 1, 8, 8)
-    jitkern.attention(q, k, v, out=torch.empty_like(q))
+    for _ in range(3):
+        jitkern.attention(q, k, v, out=torch.empty_like(q))
     with pytest.raises(jitkern.JitkernError, match="out must not share memory with v"):
         jitkern.attention(q, k, v, out=v)
 
@@ -64,13 +66,31 @@ def test_a_warm_call_still_refuses_an_output_that_overlaps(device):
 def test_a_warm_call_notices_other_tensors_of_the_same_shapes(device):
     q, k, v = batched(device, 1, 40, 40, heads=2)
     transposed = v.transpose(1, 2).contiguous().transpose(1, 2)
-    for tensors in (q, k, v), (k, v, q), (q, k, guarded(v, offset=1)), (q, k, transposed), (q, q, q), (q, k, v):
-        assert_right(jitkern.attention(*tensors), None, *tensors)
+    for tensors in (k, v, q), (q, k, guarded(v, offset=1)), (q, k, transposed), (q, q, q), (q, k, v):
+        for each in (q, k, v), (q, k, v), tensors:  # a repeat opens the shortcut
+            assert_right(jitkern.attention(*each), None, *each)
     with pytest.raises(jitkern.JitkernError, match=r"v must be torch\.bfloat16"):
         jitkern.attention(q, k, v.half())
     with torch.no_grad():
-        jitkern.attention(q.requires_grad_(), k, v)
+        for _ in range(3):
+            jitkern.attention(q.requires_grad_(), k, v)
     assert jitkern.attention(q, k, v).requires_grad
+
+
+def test_a_warm_call_notices_each_optional_tensor(device):
+    q, k, v = batched(device, 2, 8, 8)
+    lengths, out = integers([3, 8], device), torch.empty_like(q)
+    every = [{}, {"k_lengths": lengths}, {"q_lengths": lengths}, {"out": out}, {"out": guarded(out, offset=1)}]
+    for warm, given in product(every, every):
+        for options in warm, warm, given:
+            result = jitkern.attention(q, k, v, **options)
+        assert result is given.get("out", result)
+        assert_right(result, None, q, k, v, **{name: x for name, x in given.items() if name != "out"})
+    for _ in range(3):
+        jitkern.attention(q, k, v, k_lengths=lengths)
+    for wrong in lengths.long(), lengths[:1], [3, 8]:
+        with pytest.raises(jitkern.JitkernError, match="k_lengths must"):
+            jitkern.attention(q, k, v, k_lengths=wrong)
 
 
 @pytest.mark.parametrize("index", range(5))
@@ -82,7 +102,8 @@ def test_out_refuses_to_drop_a_gradient(device, index):
     ]
     arguments[index].requires_grad_()
     with torch.no_grad():
-        jitkern.attention(*tensors, sinks=sinks, out=out)
+        for _ in range(3):
+            jitkern.attention(*tensors, sinks=sinks, out=out)
     with pytest.raises(jitkern.JitkernError, match="attention with out= has no gradient"):
         jitkern.attention(*tensors, sinks=sinks, out=out)
 

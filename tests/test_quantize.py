@@ -29,8 +29,8 @@ def int32(values, device="cpu"):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def check(x, block, **options):
-    result, expected = quantize(x, block, **options), reference.quantize(x, block, **options)
+def check(x, block, column_major=None, **options):
+    result, expected = quantize(x, block, column_major=column_major, **options), reference.quantize(x, block, **options)
     assert (result.block, result.values.dtype) == (block, expected.values.dtype)
     assert_within(result.scales, expected.scales.double(), 0, "scales")
     assert_within(result.values, expected.values.double(), 0, "values")
@@ -168,6 +168,20 @@ def test_values_lie_as_gemm_reads_them(device, block, transposed):
         assert (actual.shape, actual.stride(), actual.dtype) == (expected.shape, expected.stride(), expected.dtype)
 
 
+@pytest.mark.parametrize("block", [(128, 128), (None, None)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 136, 264), (131, 77)], ids=str)
+def test_square_blocks_in_either_order(device, block, shape):
+    x = guarded(varied(*shape, device=device))
+    for source, column_major in itertools.product((x, x.mT), (False, True)):
+        assert check(source, block, column_major).values.stride(-2 if column_major else -1) == 1
+
+
+def test_a_lower_floor_keeps_tiny_values(device):
+    x = randn(3, 128, device=device, scale=1e-12)
+    assert check(x, (1, 128)).dequantize().count_nonzero() == 0
+    assert_within(check(x, (1, 128), smallest_amax=1e-15).dequantize(), x.double(), x.abs().max() / 16)
+
+
 def test_reference_pads_each_group():
     x, ends = varied(400, 5), [0, 1, 129, 129, 390]
     result = quantize(x, (128, 1), offsets=int32(ends))
@@ -225,6 +239,8 @@ def test_checking_explains_bad_offsets(device, monkeypatch, ends, message):
         ({"block": (128, None)}, "block must be one of"),
         ({"block": 128}, "block must be"),
         ({"dtype": torch.int8}, "dtype must be"),
+        ({"column_major": True}, "column_major must be None or False"),
+        ({"smallest_amax": 0.0}, "smallest_amax must be"),
         ({"offsets": [4]}, "offsets must be a tensor"),
         ({"offsets": torch.tensor([4])}, "offsets must be torch.int32"),
         ({"offsets": int32([[4]])}, "one dimension"),

@@ -25,6 +25,7 @@ SAMPLES = (
     "grouped_gemm m=264 n=776 k=300 layout=tn out=fp32 accumulate=1 groups=5 form=k_offsets",
     "grouped_gemm m=100 n=776 k=512 groups=5 form=list",
     "quantize m=300 k=1000",
+    "quantize_both_ways m=300 k=1000 groups=3",
     "attention heads=8 kv_heads=2 dim=128 causal=1 batch=2 length=700",
     "attention heads=8 dim=64 causal=1 window=127 sinks=bf16 packed=1 batch=5 length=300",
     "attention heads=4 dim=192 v_dim=128 dtype=fp16 softcap=30 length=100 keys=900",

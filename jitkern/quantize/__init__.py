@@ -32,20 +32,24 @@ def quantize(
     offsets: torch.Tensor | None = None,
     dtype: torch.dtype = torch.float8_e4m3fn,
     power_of_two: bool = False,
+    column_major: bool | None = None,
+    smallest_amax: float = reference.SMALLEST_AMAX,
 ) -> Fp8:
     """x in FP8, with one float32 scale for each block of its last two dimensions.
 
     `block` is (1, 128), (128, 1), (128, 128), per row (1, None), per column (None, 1) or per matrix (None, None).
     `offsets` are the int32 ends of groups along the side of 128. Each group is padded with zeros to whole blocks,
-    and the result's `offsets` are the new ends. `power_of_two` rounds each scale up to one.
+    and the result's `offsets` are the new ends. `power_of_two` rounds each scale up to one. `column_major` chooses
+    the order in memory of a result with square blocks. A block's largest magnitude counts as `smallest_amax` or more.
     """
-    key = (signature(x), block, offsets is None or signature(offsets), dtype, power_of_two, warm_key())
+    options = (dtype, power_of_two, column_major, smallest_amax)
+    key = (signature(x), block, offsets is None or signature(offsets), options, warm_key())
     try:
         prepared = _prepared.get(key)
     except TypeError:  # a block from a JSON config is a list
-        prepared = _prepare(x, block, offsets, dtype, power_of_two)
+        prepared = _prepare(describe(x, block, offsets, *options), x.device)
     if prepared is None:
-        prepared = _prepared.remember(key, _prepare(x, block, offsets, dtype, power_of_two))
+        prepared = _prepared.remember(key, _prepare(describe(x, block, offsets, *options), x.device))
     if x.requires_grad and torch.is_grad_enabled():
         raise JitkernError("quantize has no gradient, but x requires one; pass x.detach() or use torch.no_grad()")
     return prepared(x, offsets)
@@ -63,21 +67,20 @@ def _plan(
     offsets: torch.Tensor | None = None,
     dtype: torch.dtype = torch.float8_e4m3fn,
     power_of_two: bool = False,
+    column_major: bool | None = None,
+    smallest_amax: float = reference.SMALLEST_AMAX,
 ) -> Plan:
-    problem = describe(x, block, offsets, dtype, power_of_two)
+    problem = describe(x, block, offsets, dtype, power_of_two, column_major, smallest_amax)
     _, target = resolve("quantize", x.device)
     return Plan("quantize", problem) if target.selection.reference else plan_problem(problem, target.sms)
 
 
-def _prepare(
-    x: torch.Tensor, block: Block, offsets: torch.Tensor | None, dtype: torch.dtype, power_of_two: bool
-) -> Prepared:
-    problem = describe(x, block, offsets, dtype, power_of_two)
+def _prepare(problem: Problem, where: torch.device) -> Prepared:
     record("quantize", problem)
-    device, target = resolve("quantize", x.device)
+    device, target = resolve("quantize", where)
     plan = plan_problem(problem, target.sms) if device else None
-    run = _with_kernels(problem, plan, device, x.device) if device and plan and plan.launches else _with_torch(problem)
-    if offsets is None or not settings().check:
+    run = _with_kernels(problem, plan, device, where) if device and plan and plan.launches else _with_torch(problem)
+    if problem.groups is None or not settings().check:
         return run
 
     def checked(x: torch.Tensor, offsets: torch.Tensor | None) -> Fp8:
@@ -115,11 +118,16 @@ def _with_kernels(problem: Problem, plan: Plan, device: Device, where: torch.dev
 
 def _with_torch(problem: Problem) -> Prepared:
     def run(x: torch.Tensor, offsets: torch.Tensor | None) -> Fp8:
-        plain = reference.quantize(
-            x, problem.block, offsets=offsets, dtype=problem.dtype, power_of_two=problem.power_of_two
+        return problem.laid_out(
+            reference.quantize(
+                x,
+                problem.block,
+                offsets=offsets,
+                dtype=problem.dtype,
+                power_of_two=problem.power_of_two,
+                smallest_amax=problem.smallest_amax,
+            )
         )
-        result = problem.allocate(x.device)
-        return Fp8(result.values.copy_(plain.values), result.scales.copy_(plain.scales), plain.block, plain.offsets)
 
     return run
 

@@ -10,9 +10,9 @@ import torch
 from jitkern.fp8 import SCALE_BLOCK
 from jitkern.quantize.problem import Problem
 from jitkern.runtime.integers import ceil_div
-from jitkern.runtime.kernel import Kernel
+from jitkern.runtime.kernel import Constant, Kernel
 from jitkern.runtime.launch import Launch
-from jitkern.runtime.parameters import Int32, Int64, Parameters
+from jitkern.runtime.parameters import Float32, Int32, Int64, Parameters
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
 
@@ -56,6 +56,7 @@ class Tile(NamedTuple):
 ROWS_TILE = Tile(2, 16, SCALE_BLOCK // PIECE)
 SQUARE_TILE = Tile(8, 16, SCALE_BLOCK // PIECE)
 TRANSPOSED_TILE = Tile(PIECE, 8, SCALE_BLOCK // PIECE, transposed=True)
+TRANSPOSED_SQUARE_TILE = SQUARE_TILE._replace(transposed=True)
 TENSOR_TILE = Tile(4, 8, 32)
 
 
@@ -71,6 +72,7 @@ class Matrices(NamedTuple):
     rows: Int32
     k: Int32
     vectors: Int32
+    smallest_amax: Float32
 
 
 class Grid(NamedTuple):
@@ -91,7 +93,7 @@ def plan_problem(problem: Problem, sms: int) -> Plan:
     batches, matrices, transposed = as_matrices(problem)
     square, whole = problem.block[0] == problem.block[1], None in problem.block
     if transposed:
-        tile = TRANSPOSED_TILE
+        tile = TRANSPOSED_SQUARE_TILE if square else TRANSPOSED_TILE
     elif square:
         tile = TENSOR_TILE if whole else SQUARE_TILE
     elif not whole:
@@ -112,19 +114,30 @@ def plan_problem(problem: Problem, sms: int) -> Plan:
 
     workspace = NO_WORKSPACE
     # A matrix or a column grows with the token count, so its kernels must not depend on whether it fits one tile.
-    if whole and (tile in (TENSOR_TILE, TRANSPOSED_TILE) or grid.k_blocks > 1):
+    if whole and (tile == TENSOR_TILE or transposed or grid.k_blocks > 1):
         measuring = _measuring_grid(grid, square, ceil_div(MEASURING_BLOCKS_PER_SM * sms, batches))
         workspace = Workspace({"maxima": 4 * batches * measuring.parts * (1 if square else matrices.rows)})
         launches = [cast(Pass.measure, measuring), cast(Pass.measured, grid._replace(parts=measuring.parts))]
     elif problem.groups is None:
         launches = [cast(Pass.tile, grid)]
     else:
-        groups = Groups(problem.groups, problem.length, grid.k_blocks)
-        blocks = ceil_div(groups.tiles, PAD_GROUPS_THREADS // 32)
-        workspace = Workspace({"sources": 8 * groups.tiles})
-        pad = Launch(_pad_groups_kernel(), blocks, (OFFSETS, PADDED_OFFSETS, WORKSPACE), (), (groups,))
+        pad, workspace = pad_groups(problem, (OFFSETS, PADDED_OFFSETS, WORKSPACE))
         launches = [pad, cast(Pass.tile, grid)]
     return Plan("quantize", problem, tile, tuple(launches), workspace)
+
+
+def pad_groups(problem: Problem, slots: tuple[int, int, int]) -> tuple[Launch, Workspace]:
+    """The launch that reads offsets and writes the padded ones and a workspace, whose addresses are at `slots`."""
+    padded_length = problem.values.shape[-2 if problem.column_major else -1]
+    groups = Groups(problem.groups or 0, problem.length, padded_length // SCALE_BLOCK)
+    blocks = ceil_div(groups.tiles, PAD_GROUPS_THREADS // 32)
+    return Launch(_pad_groups_kernel(), blocks, slots, (), (groups,)), Workspace({"sources": 8 * groups.tiles})
+
+
+def cast_constants(x_dtype: torch.dtype, dtype: torch.dtype, power_of_two: bool) -> dict[str, Constant]:
+    """What templates/quantize/piece.cuh reads."""
+    largest = int(torch.finfo(dtype).max)
+    return {"Input": x_dtype, "Output": dtype, "LARGEST": largest, "POWER_OF_TWO": power_of_two, "PIECE": PIECE}
 
 
 def as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:
@@ -134,7 +147,7 @@ def as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:
     x_batch, values_batch, scales_batch = (layout.batch_stride() or 0 for layout in layouts)
     *batch, rows, k = values.shape
     batches, (x_row, x_k) = prod(batch), x.strides[-2:]
-    transposed = 1 in problem.block and x_row == 1 != x_k
+    transposed = x_row == 1 != x_k
     if 1 in problem.block and not transposed and (rows == 1 or x_batch == rows * x_row) and batches > 1:
         # Rows are independent, so matrices of a few rows need not leave their tiles half empty.
         batches, rows, x_row = 1, batches * rows, x_batch // rows
@@ -142,7 +155,8 @@ def as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:
     aligned = problem.aligned and all(stride * problem.x_dtype.itemsize % 16 == 0 for stride in outer)
     scales_row, scales_k = scales.strides[-2:]
     strides = (x_batch, x_row, x_k, values_batch, values.strides[-2], scales_batch, scales_row, scales_k)
-    return batches, Matrices(*strides, rows, k, aligned and (transposed or x_k == 1)), transposed
+    vectors = aligned and (transposed or x_k == 1)
+    return batches, Matrices(*strides, rows, k, vectors, problem.smallest_amax), transposed
 
 
 def _threads_to_span(k: int) -> int:
@@ -156,7 +170,8 @@ def _folds(k: int) -> bool:
 def _fold_rows(m: Matrices) -> Matrices:
     """Each row as a matrix of its own with one scale, so that a thread block holds it with few threads."""
     k = m.k // ROW_FOLDS
-    return Matrices(m.x_row, k * m.x_k, m.x_k, m.values_row, k, m.scales_row, 0, 0, ROW_FOLDS, k, m.vectors)
+    strides = (m.x_row, k * m.x_k, m.x_k, m.values_row, k, m.scales_row, 0, 0)
+    return Matrices(*strides, ROW_FOLDS, k, m.vectors, m.smallest_amax)
 
 
 def _measuring_grid(tiles: Grid, square: bool, blocks: int) -> Grid:
@@ -178,15 +193,11 @@ def _cast_kernel(
         name=f"quantize_{pass_.name}",
         template="quantize/cast.cu",
         constants={
-            "Input": x_dtype,
-            "Output": dtype,
-            "LARGEST": int(torch.finfo(dtype).max),
-            "POWER_OF_TWO": power_of_two,
+            **cast_constants(x_dtype, dtype, power_of_two),
             "PASS": pass_,
             "ROWS_SHARE": square,
             "GROUPED": grouped,
             "TRANSPOSED": tile.transposed,
-            "PIECE": PIECE,
             "THREAD_ROWS": tile.thread_rows,
             "ROW_THREADS": tile.row_threads,
             "K_THREADS": tile.k_threads,

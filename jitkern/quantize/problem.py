@@ -8,7 +8,7 @@ import torch
 
 from jitkern.errors import JitkernError
 from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Block, Fp8, normal_block, scales_shape
-from jitkern.reference.quantize import padded_capacity
+from jitkern.reference.quantize import SMALLEST_AMAX, padded_capacity
 from jitkern.runtime.arguments import check_tensor, is_aligned
 from jitkern.runtime.integers import INT64_MAX, check_limit, round_up
 from jitkern.runtime.tensor_map import TMA_ALIGNMENT
@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     groups: int | None
     dtype: torch.dtype
     power_of_two: bool
+    smallest_amax: float
     column_major: bool  # of the values
     values: Layout
     scales: Layout
@@ -61,13 +62,24 @@ class Problem(NamedTuple):
             None if self.groups is None else torch.empty(self.groups, dtype=torch.int32, device=device),
         )
 
+    def laid_out(self, plain: Fp8) -> Fp8:
+        """The reference's result in the kernels' layout."""
+        result = self.allocate(plain.device)
+        return Fp8(result.values.copy_(plain.values), result.scales.copy_(plain.scales), plain.block, plain.offsets)
+
     def __repr__(self) -> str:
         groups = "" if self.groups is None else f" in {self.groups} groups"
         return f"{self.x_dtype} {list(self.x.shape)}{groups} to {self.dtype}, block {self.block}"
 
 
 def describe(
-    x: torch.Tensor, block: Block, offsets: torch.Tensor | None, dtype: torch.dtype, power_of_two: bool
+    x: torch.Tensor,
+    block: Block,
+    offsets: torch.Tensor | None,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    column_major: bool | None = None,
+    smallest_amax: float = SMALLEST_AMAX,
 ) -> Problem:
     """Validate a call."""
     check_tensor("x", x, INPUT_TYPES)
@@ -75,8 +87,13 @@ def describe(
         raise JitkernError(f"block must be one of {', '.join(map(str, BLOCKS))}; got {block}")
     if dtype not in FP8_TYPES:
         raise JitkernError(f"dtype must be {' or '.join(map(str, FP8_TYPES))}, got {dtype!r}")
+    if not (isinstance(smallest_amax, float | int) and 1e-30 <= smallest_amax <= 1e30):
+        raise JitkernError(f"smallest_amax must be a number from 1e-30 to 1e30, got {smallest_amax!r}")
     square = block[0] == block[1]
-    column_major = x.stride(-2) == 1 != x.stride(-1) if square else block[1] == 1
+    if column_major is None:
+        column_major = x.stride(-2) == 1 != x.stride(-1) if square else block[1] == 1
+    elif not square and column_major != (block[1] == 1):
+        raise JitkernError(f"with block {block}, column_major must be None or {block[1] == 1}, got {column_major!r}")
     *batch, rows, k = (x.mT if column_major else x).shape
     groups = None if offsets is None else _count_groups(offsets, block, x.device)
     check_limit("the size of a dimension of x", max(rows, k), MAX_EXTENT)
@@ -98,7 +115,18 @@ def describe(
         layout = Layout(layout.shape, _dense_strides(layout.shape))
     aligned = copy_first or is_aligned(x)
     return Problem(
-        layout, x.dtype, aligned, copy_first, block, groups, dtype, bool(power_of_two), column_major, values, scales
+        layout,
+        x.dtype,
+        aligned,
+        copy_first,
+        block,
+        groups,
+        dtype,
+        bool(power_of_two),
+        smallest_amax,
+        bool(column_major),
+        values,
+        scales,
     )
 
 

@@ -15,6 +15,7 @@ def quantize(
     offsets: torch.Tensor | None = None,
     dtype: torch.dtype = torch.float8_e4m3fn,
     power_of_two: bool = False,
+    smallest_amax: float = SMALLEST_AMAX,
 ) -> Fp8:
     x = x.float()
     if offsets is not None:
@@ -27,7 +28,7 @@ def quantize(
     blocks = padded.view(*batch, row_blocks, height, column_blocks, width)
 
     # A product, because torch divides by a constant that way on CUDA and another way on the CPU.
-    scales = blocks.abs().amax((-3, -1), keepdim=True).clamp(min=SMALLEST_AMAX) * (1 / torch.finfo(dtype).max)
+    scales = blocks.abs().amax((-3, -1), keepdim=True).clamp(min=smallest_amax) * (1 / torch.finfo(dtype).max)
     if power_of_two:
         scales = round_up_to_power_of_two(scales)
     values = (blocks * scales.reciprocal()).view(padded.shape)[..., :rows, :columns].to(dtype)

@@ -1,4 +1,4 @@
-"""The shape `quantize`."""
+"""The shapes `quantize` and `quantize_both_ways`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from jitkern.errors import JitkernError
 from jitkern.fp8 import SCALE_BLOCK, Block
 from jitkern.quantize import quantize
+from jitkern.quantize.both_ways import BothWays, quantize_both_ways
 from jitkern.quantize.planner import as_matrices
 from jitkern.quantize.problem import Problem
 from jitkern.runtime.record import DESCRIBERS
@@ -63,7 +64,41 @@ class Quantize(Shape):
             x = tensors.normal(self.dtype, self.batch, m + 1, k)[:, :m]
         offsets = tensors.table(tensors.ends(self.groups, k // self.groups)) if self.groups else None
         options = {"offsets": offsets, "dtype": DTYPES[self.to], "power_of_two": self.power_of_two}
+        if self.transposed and self.block in ("128x128", "tensor"):
+            options["column_major"] = False
         return partial(quantize, x if self.batch > 1 else x[0], BLOCKS[self.block], **options)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeBothWays(Shape):
+    """Of x [m, k], whose rows may lie in groups."""
+
+    operation = "quantize_both_ways"
+
+    m: int | None = None
+    k: int = 8 * SCALE_BLOCK
+    dtype: FloatType = "bf16"
+    groups: int | None = None
+
+    @property
+    def tokens(self) -> int | None:
+        return self.m
+
+    def with_tokens(self, tokens: int | None) -> Self:
+        return replace(self, m=tokens)
+
+    def variations(self, most_tokens: int) -> Iterator[Self]:
+        yield replace(self, m=most_tokens)
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        m = max(self.m or 1, self.groups or 1)
+        # Groups of one row fill the padded result, so that none of it is left uninitialised.
+        offsets = tensors.table([*range(1, self.groups), m]) if self.groups else None
+        return partial(quantize_both_ways, tensors.normal(self.dtype, m, self.k), offsets=offsets)
+
+
+def _describe_both_ways(problem: BothWays) -> Iterator[Shape]:
+    yield QuantizeBothWays(dtype=DTYPE_NAMES[problem.by_columns.x_dtype], groups=problem.by_columns.groups or None)
 
 
 def _describe(problem: Problem) -> Iterator[Shape]:
@@ -84,4 +119,4 @@ def _describe(problem: Problem) -> Iterator[Shape]:
     )
 
 
-DESCRIBERS["quantize"] = _describe
+DESCRIBERS.update(quantize=_describe, quantize_both_ways=_describe_both_ways)

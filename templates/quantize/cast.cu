@@ -8,12 +8,14 @@
 //   tile      the tile holds whole scale blocks
 //   measure   the block walks its share of the tiles and only writes their maxima, for...
 //   measured  ...a second launch, which joins those parts
+#include "quantize/piece.cuh"
 #include "quantize/range.cuh"
 
 struct Matrices {
     i64 x_batch, x_row, x_k, values_batch, values_row, scales_batch, scales_row, scales_k;  // strides
     int rows, k;
     int vectors;  // whether x can be read 16 bytes at a time
+    float smallest_amax;
 };
 
 struct Grid { int row_blocks, k_blocks, parts; };
@@ -28,31 +30,27 @@ struct Params {
 };
 
 constexpr int TILE_ROWS = ROW_THREADS * THREAD_ROWS, TILE_K = K_THREADS * PIECE;
-constexpr int PER_WORD = 4 / sizeof(Input), LINE_WORDS = PIECE / PER_WORD;
+
+// Where x is transposed, so many threads lie side by side along the rows: a warp then writes whole 32-byte sectors.
+constexpr int ABREAST = 8;
 
 // A thread has SCALES scales. It shares them with SHARERS threads, whose indices are SHARER_STEP apart.
 constexpr int SCALES = ROWS_SHARE ? 1 : THREAD_ROWS;
-constexpr int SHARERS = ROWS_SHARE ? THREADS : K_THREADS, SHARER_STEP = TRANSPOSED ? ROW_THREADS : 1;
+constexpr int SHARERS = ROWS_SHARE ? THREADS : K_THREADS, SHARER_STEP = TRANSPOSED && !ROWS_SHARE ? ABREAST : 1;
 
-static_assert(PIECE == 8 && THREADS == ROW_THREADS * K_THREADS && SHARED_BYTES == 4 * THREADS * SCALES);
-static_assert(!TRANSPOSED || (THREAD_ROWS == PIECE && !ROWS_SHARE));
+static_assert(THREADS == ROW_THREADS * K_THREADS && SHARED_BYTES == 4 * THREADS * SCALES);
+static_assert(!TRANSPOSED || (THREAD_ROWS == PIECE && (ROWS_SHARE || ROW_THREADS == ABREAST)));
 
 using PerScale = float[SCALES];
 
 // Of the first element that a thread holds.
 struct Position { int batch, row, k; };
 
-// A thread's elements as they came from memory. A line is PIECE elements that follow each other in x.
+// A thread's elements. A line is PIECE elements that follow each other in x.
 struct Elements {
-    u32 lines[THREAD_ROWS][LINE_WORDS];
+    Piece lines[THREAD_ROWS];
 
-    INLINE float at(int row, int k) const {
-        const int index = TRANSPOSED ? row : k;
-        const u32 word = lines[TRANSPOSED ? k : row][index / PER_WORD];
-        if constexpr (same_type<Input, f32>) return float_from_bits(word);
-        else if constexpr (same_type<Input, f16>) return to_float(f16{u16(word >> index % 2 * 16)});
-        else return float_from_bits(index % 2 ? word & 0xFFFF0000 : word << 16);
-    }
+    INLINE float at(int row, int k) const { return TRANSPOSED ? lines[k].at(row) : lines[row].at(k); }
 };
 
 INLINE u32 bits_of(bf16 value) { return value.bits; }
@@ -70,13 +68,7 @@ INLINE Elements load(const Params& params, Position at, int k_end) {
     if (aligned && length >= PIECE) {
 #pragma unroll
         for (int line = 0; line < THREAD_ROWS; ++line)
-#pragma unroll
-            for (int v = 0; v < LINE_WORDS / 4; ++v) {
-                const Words4* from = reinterpret_cast<const Words4*>(first + line * line_stride) + v;
-                const Words4 vector = line < lines ? load_global(from) : Words4{};
-#pragma unroll
-                for (int w = 0; w < 4; ++w) elements.lines[line][4 * v + w] = vector.word[w];
-            }
+            elements.lines[line] = load_piece(first + line * line_stride, line < lines);
     } else if (length > 0) {
         // Words are shifted in, which keeps this loop rolled. Unrolled, its addresses would halve the resident threads.
 #pragma unroll 1
@@ -88,9 +80,10 @@ INLINE Elements load(const Params& params, Position at, int k_end) {
                 for (int j = 0; j < PER_WORD; ++j)
                     if (line < lines && i + j < length)
                         word |= bits_of(load_global(first + line * line_stride + (i + j) * stride)) << 16 * j;
+                u32* const words = elements.lines[line].words;
 #pragma unroll
-                for (int w = 1; w < LINE_WORDS; ++w) elements.lines[line][w - 1] = elements.lines[line][w];
-                elements.lines[line][LINE_WORDS - 1] = word;
+                for (int w = 1; w < PIECE_WORDS; ++w) words[w - 1] = words[w];
+                words[PIECE_WORDS - 1] = word;
             }
     }
     return elements;
@@ -102,16 +95,8 @@ INLINE void store(const Elements& elements, const PerScale& inverse, const Param
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; ++row) {
         if (at.row + row >= m.rows) break;
-        const float factor = inverse[row % SCALES];
-        u64 bytes = 0;
-#pragma unroll
-        for (int i = 0; i < PIECE; i += 2)
-            bytes |= u64(pack_fp8<Output>(elements.at(row, i) * factor, elements.at(row, i + 1) * factor)) << 8 * i;
-        u8* to = first + row * m.values_row;
-        if (at.k + PIECE <= m.k) store_global(reinterpret_cast<u64*>(to), bytes);
-        else
-#pragma unroll 1
-            for (int i = 0; i < m.k - at.k; ++i) store_global(to + i, u8(bytes >> 8 * i));
+        const auto element = [&](int i) { return elements.at(row, i); };
+        store_piece(first + row * m.values_row, m.k - at.k, inverse[row % SCALES], element);
     }
 }
 
@@ -143,12 +128,6 @@ INLINE void join(PerScale& maxima) {
     }
 }
 
-INLINE float scale_for(float maximum) {
-    const float scale = max_or_nan(maximum, 1e-4f) * (1.0f / LARGEST);
-    constexpr u32 MANTISSA = (1 << 23) - 1;
-    return POWER_OF_TWO && scale == scale ? float_from_bits((bits_of(scale) + MANTISSA) & ~MANTISSA) : scale;
-}
-
 KERNEL(Params, params) {
     const Matrices& m = params.matrices;
     const Grid& grid = params.grid;
@@ -159,8 +138,8 @@ KERNEL(Params, params) {
     const u32 block = block_index() - batch * row_blocks * k_blocks;
     const int row_block = TRANSPOSED ? block % row_blocks : block / k_blocks;
     const int k_block = TRANSPOSED ? block / row_blocks : block % k_blocks;
-    const int down = TRANSPOSED ? thread % ROW_THREADS : thread / K_THREADS;
-    const int across = TRANSPOSED ? thread / ROW_THREADS : thread % K_THREADS;
+    const int down = TRANSPOSED ? thread % ABREAST + thread / (ABREAST * K_THREADS) * ABREAST : thread / K_THREADS;
+    const int across = TRANSPOSED ? thread / ABREAST % K_THREADS : thread % K_THREADS;
     const Position own{batch, row_block * TILE_ROWS + down * THREAD_ROWS, k_block * TILE_K + across * PIECE};
     const int sharer = ROWS_SHARE ? thread : across;
     const auto has_scale = [&](int i) { return ROWS_SHARE || own.row + i < m.rows; };
@@ -202,7 +181,7 @@ KERNEL(Params, params) {
         PerScale inverse;
 #pragma unroll
         for (int i = 0; i < SCALES; ++i) {
-            const float scale = scale_for(maxima[i]);
+            const float scale = scale_for(maxima[i], m.smallest_amax);
             if (writes && has_scale(i))
                 store_global(scales + (ROWS_SHARE ? row_block : own.row + i) * m.scales_row, scale);
             inverse[i] = 1.0f / scale;

@@ -1,0 +1,1 @@
+"""Other libraries' plug-in points, filled with the public calls."""

@@ -12,6 +12,7 @@ from jitkern.attention.mask import Window
 from jitkern.attention.problem import Options, Problem, describe
 from jitkern.attention.sequences import Bounds
 from jitkern.errors import refuse_gradients
+from jitkern.operators import dispatch, intercepted, tracing
 from jitkern.runtime.arguments import check_tensor, check_writable
 from jitkern.runtime.device import resolve
 from jitkern.runtime.memo import Memo, signature
@@ -60,13 +61,18 @@ def attention(
     extras: tuple[Any, ...] = ()
     if not (sinks is cu_seqlens_q is cu_seqlens_k is q_lengths is k_lengths is k_starts is None):
         extras = (sinks, cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, k_starts)
-    try:
-        hint = (causal, scale, window, softcap, q_offset, return_lse, warm_key(), q.numel(), k.numel())
-        shortcut = _shortcuts.get(hint)
-    except (AttributeError, RuntimeError, TypeError):  # a wrong argument, which validation explains
-        hint, shortcut = None, None
-    if shortcut is not None and (result := shortcut.attempt(q, k, v, out, workspace, extras)) is not None:
-        return result
+    if not tracing():
+        try:
+            hint = (causal, scale, window, softcap, q_offset, return_lse, warm_key(), q.numel(), k.numel())
+            shortcut = _shortcuts.get(hint)
+        except (AttributeError, RuntimeError, TypeError):  # a wrong argument, which validation explains
+            hint, shortcut = None, None
+        if shortcut is not None and (result := shortcut.attempt(q, k, v, out, workspace, extras)) is not None:
+            return result
+    if intercepted(q, k, v):
+        bounds = (cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, k_starts)
+        given = (causal, scale, window, softcap, sinks, q_offset, *bounds, deterministic, return_lse, out, workspace)
+        return dispatch("attention", q, k, v, *given)
 
     scalars = (causal, scale, window, softcap, q_offset)
     tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v, sinks, out))

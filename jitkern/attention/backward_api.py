@@ -12,6 +12,7 @@ from jitkern.attention.mask import Window
 from jitkern.attention.problem import Options, Problem, describe
 from jitkern.attention.sequences import Bounds
 from jitkern.errors import JitkernError, refuse_gradients
+from jitkern.operators import dispatch, intercepted
 from jitkern.reference import attention as reference
 from jitkern.runtime.arguments import check_disjoint, check_tensor
 from jitkern.runtime.device import Device, resolve
@@ -61,6 +62,10 @@ def attention_backward(
     `out` and `lse` are what `attention(..., return_lse=True)` gave for the same options, or their merge with the
     results for other keys. With `deterministic`, or in torch's deterministic mode, dq too repeats bit for bit.
     """
+    if intercepted(dout, q, k, v):
+        bounds = (cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, k_starts)
+        given = (dlse, causal, scale, window, softcap, sinks, q_offset, *bounds, deterministic, workspace)
+        return dispatch("attention_backward", dout, q, k, v, out, lse, *given)  # type: ignore[no-any-return]
     tensors = (q, k, v, dout, out, lse, dlse, sinks, cu_seqlens_q, cu_seqlens_k, q_lengths, k_lengths, k_starts)
     scalars = (causal, scale, (*window,) if isinstance(window, list) else window, softcap, q_offset)
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()

@@ -9,6 +9,7 @@ import torch
 from jitkern.attention.autograd import Merge
 from jitkern.attention.problem import DTYPES
 from jitkern.errors import JitkernError
+from jitkern.operators import dispatch, intercepted
 from jitkern.reference import attention as reference
 from jitkern.runtime.arguments import check_tensor, is_aligned
 from jitkern.runtime.device import resolve
@@ -49,6 +50,8 @@ def merge_attention(outs: Parts, lses: Parts) -> tuple[Tensor, Tensor]:
     `outs` and `lses` are what `attention(..., return_lse=True)` gave, as two lists or stacked along a first dimension.
     """
     outs, lses = _listed("outs", outs), _listed("lses", lses)
+    if outs and intercepted(*outs):
+        return dispatch("merge_attention", outs, lses)  # type: ignore[no-any-return]
     key = (tuple(map(signature, outs)), tuple(map(signature, lses)), warm_key())
     return (_calls.get(key) or _calls.remember(key, _prepare(outs, lses)))(outs, lses)
 

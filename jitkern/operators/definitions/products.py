@@ -1,0 +1,46 @@
+"""The operators of gemm and grouped_gemm."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from jitkern.fp8 import SCALE_BLOCK, Fp8
+from jitkern.gemm.autograd import differentiable_gemm
+from jitkern.gemm.dense import gemm
+from jitkern.gemm.grouped import grouped_gemm
+from jitkern.gemm.lists import listed_gemm
+from jitkern.gemm.operands import Matrix
+from jitkern.operators.operation import Operation, Tensor
+
+
+def _empty_product(a: Matrix, shape: Sequence[int], out_dtype: torch.dtype | None) -> Matrix:
+    dtype = out_dtype or (torch.bfloat16 if isinstance(a, Fp8) else a.dtype)
+    return (a.values if isinstance(a, Fp8) else a).new_empty(shape, dtype=dtype)
+
+
+def _gemm(a: Matrix, b: Matrix, out_dtype: torch.dtype | None) -> Matrix:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return _empty_product(a, (*batch, *a.shape[-2:-1], b.shape[-1]), out_dtype)
+
+
+def _grouped_gemm(a: Matrix, b: Matrix, offsets: Tensor | None, out_dtype: torch.dtype | None) -> Matrix:
+    groups = offsets.shape if offsets is not None and len(b.shape) == 2 else ()
+    return _empty_product(a, (*groups, *a.shape[:-1], b.shape[-1]), out_dtype)
+
+
+def _listed_gemm(a: Sequence[Matrix], b: Sequence[Matrix], out_dtype: torch.dtype | None) -> list[Matrix]:
+    return [_gemm(left, right, out_dtype) for left, right in zip(a, b, strict=True)]
+
+
+_PRODUCT: dict[str, Any] = {"casts": ("a", "b"), "writes": {"out": ("out",)}}
+_MAY_BE_FP8: dict[str, Any] = {"results": 2, "block": lambda _: (1, SCALE_BLOCK)}
+
+Operation(gemm, _gemm, partial(differentiable_gemm, gemm), **_PRODUCT, **_MAY_BE_FP8)
+Operation(
+    grouped_gemm, _grouped_gemm, **_PRODUCT, **_MAY_BE_FP8, types={"a": Matrix, "b": Matrix, "out": Tensor | None}
+)
+Operation(
+    listed_gemm, _listed_gemm, results=None, **_PRODUCT, types={"b": Sequence[Matrix], "out": Sequence[Tensor] | None}
+)

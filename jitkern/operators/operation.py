@@ -1,0 +1,146 @@
+"""Registers a function as torch operators, with a fake implementation, autograd and autocast."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+
+from jitkern.errors import refuse_gradients
+from jitkern.fp8 import Block, Fp8
+from jitkern.operators.schema import Arguments, Schema
+
+Tensor = torch.Tensor
+Function = Callable[..., Any]
+
+OPERATIONS: dict[str, "Operation"] = {}
+
+_LIBRARY = torch.library.Library("jitkern", "DEF")
+_BACKENDS = (DispatchKey.CUDA, DispatchKey.CPU)
+_AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(eq=False)
+class Operation:
+    """A function and its operators. A schema says which arguments are written, so there is one for each case.
+
+    `fake` returns what the function does, as empty tensors. It must not look at the value of a size, which would tie
+    a compiled graph to it, so arguments are validated only when the graph runs. `differentiable` is the function for
+    arguments that require gradients. Both take by name those of the function's arguments that they need.
+    """
+
+    function: Function
+    fake: Function
+    differentiable: Function | None = None
+    results: int | None = 1  # the most tensors that it returns, or None for a list
+    block: Callable[[Arguments], Block] | None = None  # of the result, if that may be an Fp8
+    casts: Sequence[str] = ()  # under autocast
+    # What a call writes if it is given a certain argument, or under None, in any case. The first that applies counts.
+    writes: Mapping[str | None, Sequence[str]] = field(default_factory=dict)
+    types: Mapping[str, object] = field(default_factory=dict)  # in place of annotations that are too loose
+
+    def __post_init__(self) -> None:
+        self.name, self.parameters = self.function.__name__, tuple(inspect.signature(self.function).parameters)
+        self.has_out = any("out" in written for written in self.writes.values())
+        cases = {**self.writes, None: self.writes.get(None, ())}
+        self.operators = tuple(Operator(self, given, written) for given, written in cases.items())
+        OPERATIONS[self.name] = self
+
+    def call(self, arguments: Arguments) -> Any:
+        """Dynamo traces this."""
+        for operator in self.operators:
+            if operator.given is None or arguments[operator.given] is not None:
+                return operator.call(arguments)
+
+    def autocast(self, arguments: Arguments) -> Any:
+        if not self.has_out or arguments.get("out") is None:  # as in torch, a call with out= keeps its types
+            arguments |= {name: _cast(arguments[name]) for name in self.casts if name in arguments}
+        with torch._C._DisableAutocast():
+            return self.function(**arguments)
+
+
+class Operator:
+    """Returns a fixed number of tensors, with None for those that a call lacks and in place of a given `out`."""
+
+    def __init__(self, operation: Operation, given: str | None, written: Sequence[str]) -> None:
+        self.operation, self.given, self.written = operation, given, written
+        self.takes_out = "out" in written
+        # A graph takes its scratch memory from torch, which then knows how long it is needed.
+        dropped = ("workspace", "out") if operation.has_out and not self.takes_out else ("workspace",)
+        self.schema = Schema(operation.function, operation.types, written, dropped)
+        self.count = 0 if given == "out" and (operation.block or operation.results != 2) else operation.results
+        name = operation.name if given is None else f"{operation.name}_with_{given}"
+        returns = "Tensor[]" if self.count is None else f"({', '.join(['Tensor'] * self.count)})"
+        _LIBRARY.define(f"{name}({self.schema.text}) -> {returns}", tags=(torch.Tag.needs_exact_strides,))
+        self.overload = getattr(torch.ops.jitkern, name).default
+        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._autograd, "Autograd", with_keyset=True)
+        for key in ("AutocastCPU", "AutocastCUDA"):
+            _LIBRARY.impl(name, self._autocast, key)
+        torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
+
+    def call(self, arguments: Arguments) -> Any:
+        """The function's result, by way of the operator."""
+        results = self.overload(*self.schema.flatten(arguments))
+        if self.count is None:
+            return results
+        out = [arguments["out"]] if self.takes_out and arguments["out"] is not None else []
+        results = (results,) if self.count == 1 else results or ()
+        found = [*out, *[result for result in results if result is not None]]
+        if len(found) < 2:
+            return found[0] if found else None
+        block = self.operation.block
+        return tuple(found) if block is None else Fp8(found[0], found[1], block(arguments), *found[2:])
+
+    def _run(self, *flat: Any) -> Any:
+        arguments = self.schema.rebuild(flat)
+        return self._returned(self.operation.function(**arguments), arguments)
+
+    def _fake(self, *flat: Any) -> Any:
+        return self._by_name(self.operation.fake, flat)
+
+    def _autocast(self, *flat: Any) -> Any:
+        arguments = self.schema.rebuild(flat)
+        return self._returned(self.operation.autocast(arguments), arguments)
+
+    def _autograd(self, keys: torch._C.DispatchKeySet, *flat: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*flat):
+            if self.written or self.operation.differentiable is None:
+                raise refuse_gradients(self.operation.name + (f" with {self.given}=" if self.given else ""))
+            return self._by_name(self.operation.differentiable, flat)
+        keys &= torch._C._after_autograd_keyset
+        if keys.highestPriorityTypeId() in _BACKENDS:  # saves compiled graphs a second trip through the dispatcher
+            return self._run(*flat)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload.redispatch(keys, *flat)
+
+    def _by_name(self, function: Function, flat: Sequence[Any]) -> Any:
+        arguments = self.schema.defaults | self.schema.rebuild(flat)
+        wanted = inspect.signature(function).parameters
+        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in wanted.values())
+        result = function(**{name: value for name, value in arguments.items() if takes_all or name in wanted})
+        return self._returned(result, arguments)
+
+    def _returned(self, result: Any, arguments: Arguments) -> Any:
+        """The operator's result, from the function's."""
+        if self.count in (None, 0, 1):
+            return None if self.count == 0 else result
+        if isinstance(result, Fp8):
+            results = [result.values, result.scales, result.offsets]
+        else:
+            results = [result] if isinstance(result, Tensor) else [*result]
+        if self.takes_out and arguments.get("out") is not None:
+            results[0] = None
+        return (*results, None, None, None)[: self.count]
+
+
+def _cast(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_cast(each) for each in value]
+    if isinstance(value, Tensor) and value.dtype in _AUTOCAST_TYPES:
+        kind = "cuda" if value.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind):
+            return value.to(torch.get_autocast_dtype(kind))
+    return value

@@ -74,7 +74,9 @@ def normal_block(block: object, shape: torch.Size) -> Block:
         raise JitkernError(f"an FP8 tensor needs at least two dimensions, got shape {list(shape)}")
     if isinstance(block, tuple | list) and len(block) == 2:
         sides = zip(block, shape[-2:], strict=True)
-        rows, columns = (None if side == extent and side not in (1, SCALE_BLOCK) else side for side, extent in sides)
+        rows, columns = (
+            None if side not in (1, SCALE_BLOCK, None) and side == extent else side for side, extent in sides
+        )
         if rows in (1, SCALE_BLOCK, None) and columns in (1, SCALE_BLOCK, None) and (rows, columns) != (1, 1):
             return rows, columns
     raise JitkernError(

@@ -6,6 +6,7 @@ import torch
 
 from jitkern.errors import JitkernError
 from jitkern.fp8 import SCALE_BLOCK, Block, Fp8
+from jitkern.operators import dispatch, intercepted
 from jitkern.quantize.planner import plan_problem
 from jitkern.quantize.problem import Problem, describe
 from jitkern.reference import quantize as reference
@@ -43,6 +44,8 @@ def quantize(
     the order in memory of a result with square blocks. A block's largest magnitude counts as `smallest_amax` or more.
     """
     options = (dtype, power_of_two, column_major, smallest_amax)
+    if intercepted(x):
+        return dispatch("quantize", x, block, offsets, *options)  # type: ignore[no-any-return]
     key = (signature(x), block, offsets is None or signature(offsets), options, warm_key())
     try:
         prepared = _prepared.get(key)

@@ -2,7 +2,8 @@
 
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from operator import mul
+from typing import Any, NamedTuple
 
 import torch
 
@@ -89,27 +90,13 @@ def describe(
         raise JitkernError(f"dtype must be {' or '.join(map(str, FP8_TYPES))}, got {dtype!r}")
     if not (isinstance(smallest_amax, float | int) and 1e-30 <= smallest_amax <= 1e30):
         raise JitkernError(f"smallest_amax must be a number from 1e-30 to 1e30, got {smallest_amax!r}")
-    square = block[0] == block[1]
-    if column_major is None:
-        column_major = x.stride(-2) == 1 != x.stride(-1) if square else block[1] == 1
-    elif not square and column_major != (block[1] == 1):
-        raise JitkernError(f"with block {block}, column_major must be None or {block[1] == 1}, got {column_major!r}")
-    *batch, rows, k = (x.mT if column_major else x).shape
     groups = None if offsets is None else _count_groups(offsets, block, x.device)
-    check_limit("the size of a dimension of x", max(rows, k), MAX_EXTENT)
-    if groups is not None:
-        k = check_limit("the padded size of the groups", padded_capacity(k, groups), MAX_EXTENT)
-
-    pitch = round_up(k, TMA_ALIGNMENT)
-    check_limit("the size in bytes of the result", prod(batch) * rows * pitch, INT64_MAX)
-    values = Layout((*batch, rows, k), _dense_strides((*batch, rows, pitch)))
-    shape = scales_shape(torch.Size(values.shape), (block[1], block[0]) if column_major else block)
-    scales = Layout(shape, _dense_strides(shape))
-    if not square and SCALE_BLOCK in block:
-        # All rows of all matrices are adjacent, so that merging the leading dimensions is a view.
-        scales = Layout(shape, (*_dense_strides(shape[:-1]), round_up(max(prod(shape[:-1]), 1), 4)))
-    if column_major:
-        values, scales = values.transposed(), scales.transposed()
+    if block[0] != block[1] and column_major not in (None, block[1] == 1):
+        raise JitkernError(f"with block {block}, column_major must be None or {block[1] == 1}, got {column_major!r}")
+    column_major, values, scales = lay_out(x, block, groups, column_major)
+    check_limit("the size of a dimension of x", max(x.shape[-2:]), MAX_EXTENT)
+    check_limit("the padded size of the groups", max(values.shape[-2:]), MAX_EXTENT)
+    check_limit("the size in bytes of the result", max(map(mul, *values)), INT64_MAX)
     layout = Layout(tuple(x.shape), x.stride())
     if copy_first := layout.batch_stride() is None:
         layout = Layout(layout.shape, _dense_strides(layout.shape))
@@ -130,6 +117,25 @@ def describe(
     )
 
 
+def lay_out(
+    x: torch.Tensor, block: Block, groups: int | None, column_major: bool | None
+) -> tuple[bool, Layout, Layout]:
+    """Whether the values are column-major, their layout, and that of the scales. x's sizes may be symbolic."""
+    square = block[0] == block[1]
+    if column_major is None:
+        column_major = x.stride(-2) == 1 != x.stride(-1) if square else block[1] == 1
+    *batch, rows, k = (x.mT if column_major else x).shape
+    if groups is not None:
+        k = padded_capacity(k, groups)
+    values = Layout((*batch, rows, k), _dense_strides((*batch, rows, round_up(k, TMA_ALIGNMENT))))
+    shape = scales_shape(torch.Size(values.shape), (block[1], block[0]) if column_major else block)
+    scales = Layout(shape, _dense_strides(shape))
+    if not square and SCALE_BLOCK in block:
+        # All rows of all matrices are adjacent, so that merging the leading dimensions is a view.
+        scales = Layout(shape, (*_dense_strides(shape[:-1]), round_up(_at_least_one(prod(shape[:-1])), 4)))
+    return (True, values.transposed(), scales.transposed()) if column_major else (False, values, scales)
+
+
 def _count_groups(offsets: torch.Tensor, block: Block, device: torch.device) -> int:
     check_tensor("offsets", offsets, (torch.int32,), device)
     if offsets.dim() != 1:
@@ -140,4 +146,8 @@ def _count_groups(offsets: torch.Tensor, block: Block, device: torch.device) -> 
 
 
 def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(prod(map(_at_least_one, shape[dim + 1 :])) for dim in range(len(shape)))
+
+
+def _at_least_one(size: Any) -> Any:
+    return max(size, 1) if isinstance(size, int) else torch.sym_max(size, 1)

@@ -9,6 +9,7 @@ from jitkern.errors import CacheMissError, CompileError, JitkernError
 from jitkern.fp8 import Fp8
 from jitkern.gemm.dense import gemm
 from jitkern.gemm.grouped import grouped_gemm
+from jitkern.moe.api import moe
 from jitkern.operators import definitions  # noqa: F401 (it registers the torch operators)
 from jitkern.quantize import quantize
 from jitkern.runtime.plan import Plan, plan
@@ -24,6 +25,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "merge_attention",
+    "moe",
     "paged_attention",
     "plan",
     "quantize",

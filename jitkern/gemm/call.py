@@ -8,9 +8,10 @@ import torch
 
 from jitkern.fp8 import Fp8
 from jitkern.gemm.cost import choose
-from jitkern.gemm.launch import A_SCALES, B_SCALES, BIAS, OUT, TABLE, A, B, describe_launch
+from jitkern.gemm.launch import A_SCALES, B_SCALES, BIAS, OUT, ROWS, TABLE, A, B, describe_launch
 from jitkern.gemm.operands import Copy, Matrix, Operand, Output
 from jitkern.gemm.problem import Problem
+from jitkern.quantize import quantize
 from jitkern.runtime.arguments import check_disjoint, span
 from jitkern.runtime.device import Device, Target
 from jitkern.runtime.integers import INT64_MAX, check_limit
@@ -19,10 +20,18 @@ from jitkern.runtime.memo import signature
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.workspace import NO_WORKSPACE, Workspace
 
-# call(a, b, bias, table, out) -> out
-Call = Callable[[Any, Any, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None], torch.Tensor]
+# call(a, b, bias, table, out, rows=None) -> out, which is an Fp8 if the output is quantised
+Call = Callable[..., Any]
 
-_SLOT_NAMES = {A: "a", B: "b", A_SCALES: "a.scales", B_SCALES: "b.scales", BIAS: "bias", TABLE: "the table of groups"}
+_SLOT_NAMES = {
+    A: "a",
+    B: "b",
+    A_SCALES: "a.scales",
+    B_SCALES: "b.scales",
+    BIAS: "bias",
+    TABLE: "the table of groups",
+    ROWS: "rows",
+}
 
 mark_modified = torch._C._increment_version  # so that autograd notices if it had saved the old contents
 
@@ -72,8 +81,10 @@ def staged(
     return workspace.view(memory, name, values.dtype).as_strided(copy.shape, copy.strides).copy_(source)
 
 
-def by_slot(a: Matrix, b: Matrix, bias: torch.Tensor | None, table: torch.Tensor | None) -> dict[int, torch.Tensor]:
-    tensors: dict[int, Any] = {A: a, B: b, BIAS: bias, TABLE: table}
+def by_slot(
+    a: Matrix, b: Matrix, bias: torch.Tensor | None, table: torch.Tensor | None, rows: torch.Tensor | None = None
+) -> dict[int, torch.Tensor]:
+    tensors: dict[int, Any] = {A: a, B: b, BIAS: bias, TABLE: table, ROWS: rows}
     if isinstance(a, Fp8) and isinstance(b, Fp8):
         tensors |= {A: a.values, B: b.values, A_SCALES: a.scales, B_SCALES: b.scales}
     return {slot: tensor for slot, tensor in tensors.items() if tensor is not None}
@@ -85,16 +96,15 @@ def refuse_overlap(out: torch.Tensor, inputs: dict[int, torch.Tensor]) -> None:
 
 def reference_call(product: Product, compute: Callable[..., None]) -> Call:
     shape, dtype, where = product.out.shape, product.out.dtype, product.a.device
+    quantized = product.out.quantized is not None
 
-    def call(
-        a: Any, b: Any, bias: torch.Tensor | None, table: torch.Tensor | None, out: torch.Tensor | None
-    ) -> torch.Tensor:
+    def call(a: Any, b: Any, bias: Any, table: Any, out: torch.Tensor | None, rows: Any = None) -> Matrix:
         if out is None:
-            out = torch.empty(shape, dtype=dtype, device=where)
-        refuse_overlap(out, by_slot(a, b, bias, table))
+            out = torch.empty(shape, dtype=torch.float32 if quantized else dtype, device=where)
+        refuse_overlap(out, by_slot(a, b, bias, table, rows))
         if out.numel():
-            compute(a, b, bias, table, out)
-        return out
+            compute(a, b, bias, table, out, rows)
+        return quantize(out, dtype=dtype) if quantized else out
 
     return call
 
@@ -114,14 +124,18 @@ class KernelCall:
         self.spans = () if out is None else tuple([(slot, span(tensor)) for slot, tensor in inputs.items()])
 
     def new_output(self) -> torch.Tensor:
-        shape, strides, dtype, _ = self.output
+        shape, strides, dtype, _, _ = self.output
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.where)  # faster than torch.empty
 
-    def __call__(self, a: Any, b: Any, bias: Any, table: Any, out: torch.Tensor | None) -> torch.Tensor:
-        if out is None:
-            out = self.new_output()
-        else:
+    def __call__(self, a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any = None) -> Matrix:
+        result: Any = out
+        if out is not None:
             mark_modified((out,))
+        elif self.output.quantized is None:
+            result = out = self.new_output()
+        else:
+            result = self.output.quantized.allocate(self.where)
+            out = result.values
         target, scaled = out.data_ptr(), self.scaled
         a_values, b_values = (a.values, b.values) if scaled else (a, b)
         addresses: tuple[int, ...] = (
@@ -133,17 +147,20 @@ class KernelCall:
             a.scales.data_ptr() if scaled else 0,
             b.scales.data_ptr() if scaled else 0,
         )
+        if rows is not None or result is not out:
+            addresses += (0 if rows is None else rows.data_ptr(), 0 if result is out else result.scales.data_ptr())
         for slot, size in self.spans:
             if -size < addresses[slot] - target < self.out_span:
-                refuse_overlap(out, by_slot(a, b, bias, table))
+                refuse_overlap(out, by_slot(a, b, bias, table, rows))
         if self.product is None:
             self.run(addresses)
-            return out
+            return result  # type: ignore[no-any-return]
 
         memory = self.workspace.obtain(self.where)
         a_values = staged(a_values, "a", self.product.a.copy, self.workspace, memory)
         b_values = staged(b_values, "b", self.product.b.copy, self.workspace, memory)
         addresses = (*addresses[:A], a_values.data_ptr(), b_values.data_ptr(), *addresses[OUT:])
         for offsets in self.product.repeats or [(0,) * len(addresses)]:
-            self.run(tuple(map(add, addresses, offsets)))
-        return out
+            scales_offset = offsets[OUT] // self.output.strides[-2] * 4 if result is not out else 0
+            self.run(tuple(map(add, addresses, (*offsets[:ROWS], 0, scales_offset))))
+        return result  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jitkern.gemm.config import Config
 from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.problem import Grouping, Load, Traits
-from jitkern.gemm.resources import HALF_SHARED_BYTES, STEP_BYTES, reads_old
+from jitkern.gemm.resources import HALF_SHARED_BYTES, STEP_BYTES, operand_extents, reads_old
 from jitkern.runtime.device import H100_SMS, Target
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES
@@ -92,7 +92,9 @@ def choose(traits: Traits, load: Load, target: Target) -> Config:
 def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Rates = RATES) -> float:
     """The SMs, the memory and the power limit each set a time. The slowest prevails, softly: overlap is not perfect."""
     swapped, split, cluster = config.family == "skinny", config.split, config.cluster
-    m, n, cluster_m, cluster_n = config.block_m, config.block_n, config.cluster_m, config.cluster_n
+    # A gated product costs what the plain product with all of its weights does, but for the output.
+    (m, n), cluster_m, cluster_n = operand_extents(traits, config), config.cluster_m, config.cluster_n
+    load, out_bytes = load._replace(n=load.n * traits.parts), traits.out_dtype.itemsize / traits.parts
     token_tile, weight_tile = (n * cluster_n, m * cluster_m) if swapped else (m * cluster_m, n * cluster_n)
     uneven = traits.grouping in _UNEVEN
     token_tiles = _mean_tiles(load.m, token_tile) if uneven else ceil(load.m / token_tile)
@@ -128,8 +130,8 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
     if uneven and not swapped:
         step *= 1 + rates.sliver * (1 - real) * m / 128
 
-    tile_lines = m * n * traits.out_dtype.itemsize / 128
-    ring_bytes = config.stages * (m + config.block_n) * STEP_BYTES
+    tile_lines = m * n * out_bytes / 128
+    ring_bytes = config.stages * sum(operand_extents(traits, config)) * STEP_BYTES
     if split > 1:
         exposed, last = 0.0, rates.split + m * n / 32 * (split - 1) / split * rates.split_line
     else:
@@ -150,7 +152,7 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
 
     token_lines, weight_lines = load.groups * load.m * depth_lines, load.groups * load.n * depth_lines
     reread = token_lines * (1 - 1 / weight_tiles) + weight_lines * (1 - 1 / token_tiles)
-    written = load.groups * load.m * load.n * traits.out_dtype.itemsize / 128
+    written = load.groups * load.m * load.n * out_bytes / 128
     if traits.accumulate:
         written *= rates.add_by_threads if reads_old(traits, config) else rates.add
     memory = (

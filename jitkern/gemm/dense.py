@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from jitkern.errors import JitkernError
-from jitkern.fp8 import SCALE_BLOCK, Fp8
+from jitkern.errors import refuse_gradients
+from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Fp8
 from jitkern.gemm import batches
 from jitkern.gemm.autograd import differentiable_gemm
 from jitkern.gemm.call import Call, KernelCall, Product, by_slot, matrix_signature, reference_call
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import rounded
+from jitkern.gemm.epilogue import read_epilogue
 from jitkern.gemm.mixed import needs_quantizing, plan_with_quantize, result_dtype
-from jitkern.gemm.operands import OUT_TYPES, Matrix, read_operands, read_output
-from jitkern.gemm.problem import Activation, Grouping, Load, Problem, Traits
+from jitkern.gemm.operands import Matrix, read_operands, read_output
+from jitkern.gemm.problem import Grouping, Load, Problem, Traits
 from jitkern.gemm.shortcut import Shortcut, shortcut_for
 from jitkern.quantize import quantize
 from jitkern.reference import gemm as reference
-from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.device import resolve
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
@@ -36,16 +36,19 @@ def gemm(
     *,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
+    gate: str | None = None,
     out: torch.Tensor | None = None,
     accumulate: bool = False,
     out_dtype: torch.dtype | None = None,
-) -> torch.Tensor:
+) -> Any:
     """`activation(a @ b + bias)` for a [..., M, K] and b [..., K, N], summed in float32 and rounded once.
 
     Layouts are read from the strides, so `gemm(x, w.T)` copies nothing. `accumulate` adds the result to `out`.
+    With `gate`, half of the columns are activated and scale the others: "halves" or "interleaved", the gate first.
+    An FP8 `out_dtype` gives an `Fp8` with blocks of 1 x 128.
     """
     try:
-        hint = (a.numel(), b.numel(), activation, accumulate, out_dtype, bias is None, out is None, warm_key())
+        hint = (a.numel(), b.numel(), activation, gate, accumulate, out_dtype, bias is None, out is None, warm_key())
         shortcut = _shortcuts.get(hint)
     except (AttributeError, TypeError):  # a wrong argument, which validation explains
         hint, shortcut = None, None
@@ -56,7 +59,7 @@ def gemm(
     try:
         call = _calls[key]
     except (KeyError, TypeError):
-        call = _calls.remember(key, _prepare(a, b, bias, activation, out, accumulate, out_dtype))
+        call = _calls.remember(key, _prepare(a, b, bias, activation, gate, out, accumulate, out_dtype))
     else:  # the second time, since a token count may never come again
         if shortcut is None and (shortcut := shortcut_for(call, a, b, bias, out)) is not None:
             _shortcuts.remember(hint, shortcut)
@@ -66,6 +69,8 @@ def gemm(
         or (bias is not None and bias.requires_grad)
         or (out is not None and out.requires_grad)
     ):
+        if gate or out_dtype in FP8_TYPES:
+            raise refuse_gradients("gemm with a gate or an FP8 output")
         return differentiable_gemm(gemm, a, b, bias, activation, out, out_dtype)
     return call(a, b, bias, None, out)
 
@@ -76,49 +81,56 @@ def _plan(
     *,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
+    gate: str | None = None,
     out: torch.Tensor | None = None,
     accumulate: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Plan:
     if needs_quantizing(a, b):
-        options = {"bias": bias, "activation": activation, "out": out, "accumulate": accumulate, "out_dtype": out_dtype}
+        options = {
+            "bias": bias,
+            "activation": activation,
+            "gate": gate,
+            "out": out,
+            "accumulate": accumulate,
+            "out_dtype": out_dtype,
+        }
         return plan_with_quantize(_plan, a, b, **options)
-    product = _validate(a, b, bias, activation, out, accumulate, out_dtype)
+    product = _validate(a, b, bias, activation, gate, out, accumulate, out_dtype)
     return product.plan(resolve("gemm", product.a.device)[1])
 
 
-def _prepare(a: Any, b: Any, bias: Any, activation: Any, out: Any, accumulate: bool, out_dtype: Any) -> Call:
+def _prepare(a: Any, b: Any, bias: Any, activation: Any, gate: Any, out: Any, accumulate: bool, out_dtype: Any) -> Call:
     if needs_quantizing(a, b):
-        options = {"activation": activation, "accumulate": accumulate, "out_dtype": result_dtype(a, out, out_dtype)}
+        options = {
+            "activation": activation,
+            "gate": gate,
+            "accumulate": accumulate,
+            "out_dtype": result_dtype(a, out, out_dtype),
+        }
         return lambda a, b, bias, _, out: gemm(quantize(a), b, bias=bias, out=out, **options)
-    product = _validate(a, b, bias, activation, out, accumulate, out_dtype)
+    product = _validate(a, b, bias, activation, gate, out, accumulate, out_dtype)
     record("gemm", product.problem)
     device, target = resolve("gemm", product.a.device)
     if device is not None and (plan := product.plan(target)).launches:
         return KernelCall(product, plan, device, by_slot(a, b, bias, None), out)
-    compute = partial(reference.gemm, activation=activation, accumulate=accumulate)
-    return reference_call(product, lambda a, b, bias, _, out: compute(a, b, out, bias=bias))
+    compute = partial(reference.gemm, activation=activation, gate=gate, accumulate=accumulate)
+    return reference_call(product, lambda a, b, bias, _, out, __: compute(a, b, out, bias=bias))
 
 
 def _validate(
-    a: object, b: object, bias: object, activation: object, out: object, accumulate: bool, out_dtype: Any
+    a: object, b: object, bias: object, activation: object, gate: object, out: object, accumulate: bool, out_dtype: Any
 ) -> Product:
-    left, right = read_operands(a, b)
-    output = read_output(
-        "out", out, (*batches.broadcast(left, right), left.extent, right.extent), left, out_dtype, accumulate
-    )
-    if bias is not None:
-        bias = check_tensor("bias", bias, OUT_TYPES, left.device, (right.extent,))
-    if activation is not None and not (isinstance(activation, str) and activation in reference.ACTIVATIONS):
-        raise JitkernError(
-            f"activation must be one of {', '.join(map(str, reference.ACTIVATIONS))}, got {activation!r}"
-        )
+    left, right = read_operands(a, b, halved=gate == "halves")
+    epilogue = read_epilogue(right, bias, activation, gate)
+    shape = (*batches.broadcast(left, right), left.extent, epilogue.columns)
+    output = read_output("out", out, shape, left, out_dtype, accumulate)
 
     rows, batch, repeats = batches.fold(left, right, output)
-    m, n, k = rows.size, right.extent, left.depth
+    m, n, k = rows.size, epilogue.columns, left.depth
     a_stride, b_stride, out_stride, a_scale_stride, b_scale_stride = batch.strides
     if b_stride:  # both operands are activations, and a request may change any size
-        fixed = (0, 0, 0)
+        fixed = (0, n if gate or output.quantized else 0, 0)
     elif (left.form.mn_major and right.form.mn_major) or (isinstance(b, Fp8) and b.block == (SCALE_BLOCK, 1)):
         fixed = (m, n, 0)  # a weight gradient: the tokens are K
     else:
@@ -131,8 +143,7 @@ def _validate(
         Grouping.batch,
         *fixed,
         bool(accumulate),
-        None if bias is None else bias.dtype,
-        Activation[activation or "none"],
+        *epilogue.traits,
     )
     left = left._replace(pitch=rows.strides[0], scale_strides=(rows.strides[3], left.scale_strides[1]))
     load = Load(
@@ -151,7 +162,8 @@ def _validate(
         left.strides(batch.size if a_stride or a_scale_stride else 1, a_stride, a_scale_stride),
         right.strides(batch.size if b_stride or b_scale_stride else 1, b_stride, b_scale_stride),
         (rows.strides[2], output.strides[-1], out_stride),
-        0 if bias is None else bias.stride(0),
+        epilogue.bias_strides,
+        out_scales_stride=output.scales_stride,
     )
     return Product(problem, left, right, output, repeats)
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from functools import lru_cache, partial
 
+from jitkern.fp8 import SCALE_BLOCK
 from jitkern.gemm.config import Config
-from jitkern.gemm.problem import Grouping, Load, Traits
+from jitkern.gemm.problem import Gate, Grouping, Load, Traits
 from jitkern.gemm.resources import (
     HALF_SHARED_BYTES,
     fits_half,
+    fixed_bytes,
     is_staged,
     least_epilogue_bytes,
     live_registers,
@@ -23,7 +25,7 @@ def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
     """The one enumerator, behind the cost model, JITKERN_KERNEL and the tests."""
     return [
         config
-        for config in _configs(traits._replace(m=0, n=0, k=0))
+        for config in _configs(traits._replace(m=0, n=traits.n if traits.gate == Gate.halves else 0, k=0))
         # A split has no loop over tiles, so all of its clusters must fit at once.
         if config.cluster * (config.patches(load.m, load.n) * load.groups if config.split > 1 else 1) <= sms
     ]
@@ -31,7 +33,7 @@ def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
 
 # The tiles that won somewhere in sweeps on an H100: (block_m, consumers, block_n...). Each one listed is a kernel that
 # some token count will need, so a near-duplicate costs more in warm-up than it gains.
-_TILES = {
+_TILES: dict[str, list[tuple[int, ...]]] = {
     "wide": [
         (64, 1, 64, 96, 128, 144),
         (128, 2, 32, 64, 96, 128, 144, 160, 192, 224, 256),
@@ -39,6 +41,11 @@ _TILES = {
         (256, 2, 112, 128),
     ],
     "skinny": [(64, 1, 16, 32, 64, 128), (128, 2, 64, 96, 128, 192, 256), (192, 3, 128)],
+}
+# Of the output, so each takes twice its width of weights.
+_GATED_TILES: dict[str, list[tuple[int, ...]]] = {
+    "wide": [(64, 1, 32, 64, 96, 128), (128, 2, 64, 96, 128)],
+    "skinny": [(64, 1, 16, 32, 64), (128, 2, 64, 96, 128)],
 }
 _FP8_ONLY = {(64, 16), (128, 32), (192, 128), (256, 112), (256, 128)}
 _SPLITS = (2, 3, 4, 5, 8)
@@ -51,8 +58,10 @@ def _configs(traits: Traits) -> list[Config]:
     for tile in _tilings(traits):
         sizes = (tile.family, tile.block_m, tile.block_n, tile.consumers)
         pairs_columns = tile.block_n >= 64 and width_step(traits, tile) == tile.block_n
-        variants = [(tile.schedule, *pair, 1) for pair in ((1, 1), (2, 1), (1, 2))[: 2 + pairs_columns]]
-        if traits.grouping == Grouping.batch and tile.block_m <= 128 and tile.block_n <= 144:
+        pairs = [(1, 1), (2, 1), (1, 2)][: 2 + pairs_columns]
+        shares_tokens = (2, 1) if tile.swapped else (1, 2)  # by multicast, which only TMA can do
+        variants = [(tile.schedule, *pair, 1) for pair in pairs if not (traits.gathered and pair == shares_tokens)]
+        if traits.grouping == Grouping.batch and not traits.quantized and tile.block_m <= 128 and tile.block_n <= 144:
             schedule = "overlapped" if tile.schedule == "overlapped" else "plain"
             variants += [(schedule, 1, 1, split) for split in _SPLITS]
         for variant in variants:
@@ -61,10 +70,15 @@ def _configs(traits: Traits) -> list[Config]:
 
 
 def _tilings(traits: Traits) -> Iterator[Config]:
-    for family, rows in _TILES.items():
+    for family, rows in (_TILES if traits.gate == Gate.none else _GATED_TILES).items():
+        # A token's amax, and an interleaved gate's two parts, must lie within four lanes.
+        if family == "skinny" and (traits.quantized or traits.gate == Gate.interleaved):
+            continue
         for block_m, consumers, *widths in rows:
             for block_n in widths:
-                if (block_m, block_n) in _FP8_ONLY and not traits.scaled:
+                if (block_m, block_n) in _FP8_ONLY and not (traits.scaled or traits.quantized or traits.parts > 1):
+                    continue
+                if traits.quantized and block_n != SCALE_BLOCK:
                     continue
                 tile = partial(Config, family, block_m, block_n, consumers)
                 hidden = [config for config in map(tile, _schedules(traits, tile())) if _fits_registers(traits, config)]
@@ -78,6 +92,8 @@ def _schedules(traits: Traits, tile: Config) -> Iterator[str]:
     narrow = traits.out_dtype.itemsize == 2
     if narrow and not traits.accumulate and is_staged(traits, tile) and tile.block_m * tile.block_n >= 128 * 128:
         yield "deferred"
+    if traits.parts > 1:
+        return
     if traits.scaled:
         if tile.slabs == 1 and tile.block_n > 16 and width_step(traits, tile) == tile.block_n:
             yield "overlapped"
@@ -97,7 +113,8 @@ def _fits_registers(traits: Traits, config: Config) -> bool:
 
 def _stage_counts(traits: Traits, config: Config) -> list[int]:
     """As many as fit an SM; as many as fit half of one; or one fewer, which leaves room to store a tile at once."""
-    fixed, each = config.consumers * least_epilogue_bytes(traits, config) + 8, stage_bytes(traits, config)
+    fixed = config.consumers * least_epilogue_bytes(traits, config) + fixed_bytes(traits, config)
+    each = stage_bytes(traits, config)
     most, in_half = (min((room - fixed) // each, _MOST_STAGES) for room in (MAX_SHARED_BYTES, HALF_SHARED_BYTES))
     # Only in clusters, which the GPU spreads over its SMs. Lone blocks that start early can pair up on a few.
     if in_half >= 5 and fits_half(traits, config) and config.cluster > 1:

@@ -1,25 +1,26 @@
 """jitkern.grouped_gemm on stacked tensors, whose groups are told by a table on the device."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 
 from jitkern.errors import JitkernError, refuse_gradients
-from jitkern.fp8 import SCALE_BLOCK, Fp8
+from jitkern.fp8 import Fp8
 from jitkern.gemm.call import Call, KernelCall, Product, by_slot, matrix_signature, reference_call
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import rounded
+from jitkern.gemm.epilogue import read_epilogue
 from jitkern.gemm.lists import listed_gemm, plan_listed
 from jitkern.gemm.mixed import needs_quantizing, plan_with_quantize, result_dtype
-from jitkern.gemm.operands import Matrix, read_operands, read_output
+from jitkern.gemm.operands import Matrix, Operand, read_operands, read_output
 from jitkern.gemm.problem import Grouping, Load, Order, Problem, Traits
-from jitkern.quantize import quantize
+from jitkern.quantize import empty_result, quantize
 from jitkern.reference import gemm as reference
 from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.checks import check_offsets, check_range
 from jitkern.runtime.device import resolve
-from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.integers import ceil_div, check_limit
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.record import record
@@ -27,6 +28,18 @@ from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import settings, warm_key
 
 _calls: Memo[Call] = Memo()
+
+
+class Options(NamedTuple):
+    """The arguments that are no tensors. `name` is that of the table."""
+
+    name: str | None
+    expected_rows: Any
+    activation: Any
+    gate: Any
+    accumulate: bool
+    out_dtype: Any
+
 
 # The table's name and the dimensions of a and b, for each form.
 _FORMS = {
@@ -39,7 +52,7 @@ _FORMS = {
 
 
 @overload
-def grouped_gemm(a: Matrix, b: Matrix, offsets: torch.Tensor | None = None, **options: Any) -> torch.Tensor: ...
+def grouped_gemm(a: Matrix, b: Matrix, offsets: torch.Tensor | None = None, **options: Any) -> Any: ...
 @overload
 def grouped_gemm(a: Sequence[Matrix], b: Sequence[Matrix], **options: Any) -> Any: ...
 def grouped_gemm(  # type: ignore[misc]
@@ -49,7 +62,11 @@ def grouped_gemm(  # type: ignore[misc]
     *,
     counts: torch.Tensor | None = None,
     spans: torch.Tensor | None = None,
+    rows: torch.Tensor | None = None,
     expected_rows: int | None = None,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    gate: str | None = None,
     out: Any = None,
     accumulate: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -59,33 +76,27 @@ def grouped_gemm(  # type: ignore[misc]
     - a [ΣM, K], b [G, K, N], with end `offsets` along M. Rows past the last offset come back zero.
     - The same with `spans` [S, 3] of (first row, end row, group). Rows outside them are left untouched.
     - a [G, M, K], b [G, K, N], with `counts` valid rows each. The other rows are left untouched.
-    - a [M, ΣK], b [ΣK, N], with end `offsets` along K; the result is [G, M, N]. In FP8, each offset is a
-      multiple of 128 or all of ΣK.
+    - a [M, ΣK], b [ΣK, N], with end `offsets` along K; the result is [G, M, N].
     - Lists of independent problems; the result is a list, or `out` if that is one [G, M, N] tensor.
 
+    With groups along M, `rows` [ΣM] names the row of `a` behind each row of the result, so `a` needs no sorted copy.
+    Stacked operands take `gemm`'s `activation`, `gate` and FP8 `out_dtype`, and a `bias` [G, N].
     `expected_rows`, the typical rows of a group, is only a hint for choosing tiles.
     """
     name, table = _the_table(a, offsets, counts, spans)
     if isinstance(a, list | tuple):
+        _refuse_for_lists(rows=rows, bias=bias, activation=activation, gate=gate)
         return listed_gemm(a, b, out, accumulate, out_dtype)
-    key = (
-        matrix_signature(a),
-        matrix_signature(b),
-        name,
-        signature(table),
-        signature(out),
-        expected_rows,
-        accumulate,
-        out_dtype,
-        warm_key(),
-    )
+    options = (name, expected_rows, activation, gate, accumulate, out_dtype)
+    extras = bias is rows is None or (signature(bias), signature(rows))
+    key = (matrix_signature(a), matrix_signature(b), signature(table), signature(out), extras, options, warm_key())
     try:
         call = _calls[key]
     except (KeyError, TypeError):
-        call = _calls.remember(key, _prepare(a, b, name, table, expected_rows, out, accumulate, out_dtype))
-    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or (out is not None and out.requires_grad)):
+        call = _calls.remember(key, prepare(a, b, bias, table, out, rows, Options(*options)))
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, bias, out)):
         raise refuse_gradients("grouped_gemm")
-    return call(a, b, None, table, out)
+    return call(a, b, bias, table, out, rows)
 
 
 def _plan(
@@ -95,19 +106,38 @@ def _plan(
     *,
     counts: torch.Tensor | None = None,
     spans: torch.Tensor | None = None,
+    rows: torch.Tensor | None = None,
     expected_rows: int | None = None,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    gate: str | None = None,
     out: Any = None,
     accumulate: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Plan:
     name, table = _the_table(a, offsets, counts, spans)
     if isinstance(a, list | tuple):
+        _refuse_for_lists(rows=rows, bias=bias, activation=activation, gate=gate)
         return plan_listed(a, b, out, accumulate, out_dtype)
+    return plan_stacked(
+        a, b, bias, table, out, rows, Options(name, expected_rows, activation, gate, accumulate, out_dtype)
+    )
+
+
+def plan_stacked(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, options: Options) -> Plan:
+    def plan_with(a: Any, b: Any, *, out: Any, out_dtype: Any) -> Plan:
+        product = _validate(a, b, bias, table, out, rows, options._replace(out_dtype=out_dtype))
+        return product.plan(resolve("grouped_gemm", product.a.device)[1])
+
     if needs_quantizing(a, b) and len(b.shape) == 3:
-        options = {"expected_rows": expected_rows, "out": out, "accumulate": accumulate, "out_dtype": out_dtype}
-        return plan_with_quantize(_plan, a, b, offsets=offsets, counts=counts, spans=spans, **options)
-    product = _validate(a, b, name, table, expected_rows, out, accumulate, out_dtype)
-    return product.plan(resolve("grouped_gemm", product.a.device)[1])
+        return plan_with_quantize(plan_with, a, b, out=out, out_dtype=options.out_dtype)
+    return plan_with(a, b, out=out, out_dtype=options.out_dtype)
+
+
+def _refuse_for_lists(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise JitkernError(f"grouped_gemm takes {name} only with stacked operands, got lists")
 
 
 def _the_table(a: object, offsets: Any, counts: Any, spans: Any) -> tuple[str | None, Any]:
@@ -120,51 +150,48 @@ def _the_table(a: object, offsets: Any, counts: Any, spans: Any) -> tuple[str | 
     return (None, None) if spans is None else ("spans", spans)
 
 
-def _prepare(
-    a: Any, b: Any, name: str | None, table: Any, expected_rows: Any, out: Any, accumulate: bool, out_dtype: Any
-) -> Call:
+def prepare(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, options: Options) -> Call:
+    """The call for tensors like these. It checks nothing that validation read."""
     if needs_quantizing(a, b) and len(b.shape) == 3:
-        options = {
-            "expected_rows": expected_rows,
-            "accumulate": accumulate,
-            "out_dtype": result_dtype(a, out, out_dtype),
-        }
-        return lambda a, b, _, table, out: grouped_gemm(
-            quantize(a), b, out=out, **options, **{name or "offsets": table}
-        )
-    product = _validate(a, b, name, table, expected_rows, out, accumulate, out_dtype)
+        options = options._replace(out_dtype=result_dtype(a, out, options.out_dtype))
+        on_fp8 = prepare(empty_result(a), b, bias, table, out, rows, options)
+        return lambda a, *others: on_fp8(quantize(a), *others)
+    product = _validate(a, b, bias, table, out, rows, options)
     record("grouped_gemm", product.problem)
     device, target = resolve("grouped_gemm", product.a.device)
+    name, _, activation, gate, accumulate, _ = options
 
-    def in_torch(a: Matrix, b: Matrix, _: None, table: torch.Tensor, out: torch.Tensor) -> None:
-        if name is None:
-            reference.gemm(a, b, out, accumulate=accumulate)
-        else:
-            reference.grouped_gemm(a, b, out, **{name: table}, accumulate=accumulate)
+    def in_torch(a: Matrix, b: Matrix, bias: Any, table: torch.Tensor, out: torch.Tensor, rows: Any) -> None:
+        tables = {} if name is None else {name: table}
+        reference.grouped_gemm(
+            a, b, out, **tables, rows=rows, bias=bias, activation=activation, gate=gate, accumulate=accumulate
+        )
 
     if device is not None and (plan := product.plan(target)).launches:
-        call: Call = KernelCall(product, plan, device, by_slot(a, b, None, table), out)
+        call: Call = KernelCall(product, plan, device, by_slot(a, b, bias, table, rows), out)
     else:
         call = reference_call(product, in_torch)
     checked = settings().check and name is not None and not table.is_meta
-    if name is None or (table.is_contiguous() and not checked):
+    if name is None or (table.is_contiguous() and (rows is None or rows.is_contiguous()) and not checked):
         return call
     problem = product.problem
 
-    def careful_call(a: Matrix, b: Matrix, _: Any, table: Any, out: torch.Tensor | None) -> torch.Tensor:
+    def careful_call(a: Matrix, b: Matrix, bias: Any, table: Any, out: torch.Tensor | None, rows: Any) -> Any:
         if checked:
-            _check_table(problem, table)
-        return call(a, b, None, table.contiguous(), out)
+            _check_tables(problem, table, rows)
+        return call(a, b, bias, table.contiguous(), out, None if rows is None else rows.contiguous())
 
     return careful_call
 
 
-def _check_table(problem: Problem, table: torch.Tensor) -> None:
+def _check_tables(problem: Problem, table: torch.Tensor, rows: torch.Tensor | None) -> None:
+    if rows is not None:
+        check_range("rows", rows, 0, problem.source_rows - 1)
     match problem.traits.grouping:
         case Grouping.offsets:
             check_offsets("offsets", table, problem.m)
         case Grouping.depth:
-            check_offsets("offsets", table, problem.k, SCALE_BLOCK if problem.traits.scaled else 1)
+            check_offsets("offsets", table, problem.k)
         case Grouping.counts:
             check_range("counts", table, 0, problem.m)
         case Grouping.spans:
@@ -172,9 +199,19 @@ def _check_table(problem: Problem, table: torch.Tensor) -> None:
             check_range("the groups of spans", table[:, 2] * (table[:, 1] > table[:, 0]), 0, problem.b.batches - 1)
 
 
-def _validate(
-    a: Any, b: Any, name: str | None, table: Any, expected_rows: Any, out: Any, accumulate: bool, out_dtype: Any
-) -> Product:
+def _count_rows(rows: Any, a: Operand, along_m: bool) -> int:
+    if not along_m:
+        raise JitkernError("grouped_gemm takes rows only with groups along M, by offsets or spans")
+    if check_tensor("rows", rows, (torch.int32,), a.device).dim() != 1:
+        raise JitkernError(f"rows must have one dimension, got shape {list(rows.shape)}")
+    if len(rows) and not a.extent:
+        raise JitkernError(f"a must have a row for the {len(rows)} entries of rows to name, got none")
+    check_limit("the size in bytes of a, where rows are gathered,", a.extent * a.pitch * a.dtype.itemsize, 2**36)
+    return len(rows)
+
+
+def _validate(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, options: Options) -> Product:
+    name, expected_rows, activation, gate, accumulate, out_dtype = options
     ranks = [len(x.shape) if isinstance(x, torch.Tensor | Fp8) else type(x).__name__ for x in (a, b)]
     grouping = _FORMS.get((name, *ranks))  # type: ignore[arg-type]
     if grouping is None:
@@ -182,11 +219,13 @@ def _validate(
             "grouped_gemm takes a and b of 2 and 3 dimensions with offsets or spans, 2 and 2 with offsets, 3 and 3 "
             f"with counts, or two lists; got {ranks[0]} and {ranks[1]} with {name or 'no table'}"
         )
+    if grouping == Grouping.depth and (bias is not None or activation or gate):
+        raise JitkernError("groups along K take no bias, activation or gate")
     if expected_rows is not None and not (isinstance(expected_rows, int) and expected_rows >= 0):
         raise JitkernError(f"expected_rows must be a non-negative int, got {expected_rows!r}")
     along_m, along_k = grouping in (Grouping.offsets, Grouping.spans), grouping == Grouping.depth
-    left, right = read_operands(a, b, tokens_k_major=along_m, mn_major=along_k)
-    m, n, k = left.extent, right.extent, left.depth
+    left, right = read_operands(a, b, tokens_k_major=along_m, mn_major=along_k, halved=gate == "halves")
+    m, k = left.extent if rows is None else _count_rows(rows, left, along_m), left.depth
 
     groups = right.batch_shape[0] if right.batch_shape else 0
     if left.batch_shape not in ((), (groups,)):
@@ -202,24 +241,46 @@ def _validate(
     elif along_m and groups == 0 and m:
         raise JitkernError(f"b must have at least one group for a's {m} rows, got shape {list(b.shape)}")
 
+    epilogue = read_epilogue(right, bias, activation, gate, (groups,))
+    n = epilogue.columns
     output = read_output("out", out, (m, n) if along_m else (groups, m, n), left, out_dtype, accumulate)
     # TMA can stop a store at a group's last row only if rows are its outer dimension.
     order = Order.strided if output.order == Order.column_major and not along_k else output.order
     traits = Traits(
-        left.form, right.form, output.dtype, order, grouping, *((m, n, 0) if along_k else (0, n, k)), bool(accumulate)
+        left.form,
+        right.form,
+        output.dtype,
+        order,
+        grouping,
+        *((m, n, 0) if along_k else (0, n, k)),
+        bool(accumulate),
+        *epilogue.traits,
+        rows is not None,
     )
     out_strides = (output.strides[-2], output.strides[-1], 0 if along_m else output.strides[0])
     if along_k:
         load = Load(m, n, rounded(ceil_div(k, groups or 1)), groups)
     else:
-        typical = ceil_div(m, groups or 1) if along_m else m
-        rows = typical if expected_rows is None or grouping == Grouping.batch else min(expected_rows, m)
-        load = Load(rounded(rows), n, max(k, 1), groups)
+        # Few spans reach few groups. In powers of two, so that warm-up has few counts to try.
+        active = min(groups, 1 << (entries - 1).bit_length()) if grouping == Grouping.spans else groups
+        typical = ceil_div(m, active or 1) if along_m else m
+        each = typical if expected_rows is None or grouping == Grouping.batch else min(expected_rows, m)
+        load = Load(rounded(each), n, max(k, 1), active)
     # With offsets, one more group stands for the rows past the last.
     problem = Problem(
-        traits, load, m, n, k, entries + (grouping == Grouping.offsets), left.stacked(), right.stacked(), out_strides
+        traits,
+        load,
+        m,
+        n,
+        k,
+        entries + (grouping == Grouping.offsets),
+        left.stacked(),
+        right.stacked(),
+        out_strides,
+        epilogue.bias_strides,
+        0 if rows is None else left.extent,
+        output.scales_stride,
     )
-
     return Product(problem, left, right, output)
 
 

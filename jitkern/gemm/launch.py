@@ -20,6 +20,7 @@ from jitkern.runtime.wgmma import Wgmma
 BIAS, TABLE = 0, 1
 A, B, OUT, A_SCALES, B_SCALES = range(2, 7)
 SLOTS_PER_PROBLEM = 5
+ROWS, OUT_SCALES = 7, 8  # follow only where a product has one of them
 
 LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 
@@ -46,6 +47,10 @@ class Shape(NamedTuple):
 
 class Common(NamedTuple):
     bias_stride: Int64
+    bias_group_stride: Int64
+    out_scales_stride: Int64
+    source_pitch: Int64
+    source_rows: Int32
     groups: Int32
     a_batches: Int32
     b_batches: Int32
@@ -60,6 +65,8 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
     capacity = LIST_CAPACITY if traits.grouping == Grouping.list else 1
     rows, columns = (traits.n, traits.m) if config.swapped else (traits.m, traits.n)
     widths = [*range(needs.width_step, config.block_n, needs.width_step), config.block_n]
+    if not (config.swapped or traits.scaled):
+        widths = [width * traits.parts for width in widths]
     kernel = Kernel(
         name=f"gemm_{config.family}_{config.block_m}x{config.block_n}",
         template="gemm/kernel.cu",
@@ -70,6 +77,8 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "Bias": traits.bias_dtype or torch.float32,
             "HAS_BIAS": traits.bias_dtype is not None,
             "ACTIVATION": traits.activation,
+            "GATE": traits.gate,
+            "GATHERED": traits.gathered,
             "ACCUMULATE": traits.accumulate,
             "READS_OLD": reads_old(traits, config),
             "GROUPING": traits.grouping,
@@ -107,7 +116,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "CONSUMER_REGISTERS": needs.registers[1],
             "SPARE_REGISTERS": needs.spare_registers,
         },
-        parameters=Parameters(5 * capacity, 3 * capacity + 2, (Shape,) * capacity + (Common,)),
+        parameters=Parameters(5 * capacity, 3 * capacity + 5, (Shape,) * capacity + (Common,)),
         threads=needs.threads,
         shared_bytes=needs.shared_bytes,
         cluster=config.cluster,
@@ -128,14 +137,18 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
 
     offsets = [SLOTS_PER_PROBLEM * position for position in (*positions, *(positions[0],) * spare)]
     roles = (B, A, B, A, OUT, OUT, B_SCALES, A_SCALES) if config.swapped else (A, B, A, B, OUT, OUT, A_SCALES, B_SCALES)
-    slots = (*[role + offset for role in roles for offset in offsets], BIAS, TABLE)
+    rare = (ROWS, A, OUT_SCALES) if first.traits.gathered or first.traits.quantized else (TABLE,) * 3
+    slots = (*[role + offset for role in roles for offset in offsets], BIAS, TABLE, *rare)
 
     a, b = (first.b, first.a) if config.swapped else (first.a, first.b)
     patches = check_limit("the number of tiles", sum([_most_patches(each, config) for each in problems]), INT32_MAX)
     blocks = min(patches, sms // config.cluster) * config.cluster
     one_wave = patches * config.cluster <= sms
     common = Common(
-        first.bias_stride,
+        *first.bias,
+        first.out_scales_stride,
+        first.a.pitch * first.traits.a.dtype.itemsize,
+        first.source_rows,
         len(problems) if listed else first.groups,
         a.batches,
         b.batches,
@@ -170,12 +183,14 @@ def _most_patches(problem: Problem, config: Config) -> int:
 
 def _entry(problem: Problem, config: Config, needs: Resources) -> tuple[Any, ...]:
     """A problem's five tensor maps and its Shape."""
-    traits, _, rows, columns, depth, groups, a, b, (row_stride, column_stride, batch_stride), _ = problem
-    check_limit("the largest of M, N and K", max(rows, columns, depth), RAGGED_ROWS)
+    traits, _, rows, columns, depth, groups, a, b, (row_stride, column_stride, batch_stride), *_ = problem
+    a_extent, b_extent = rows, columns * traits.parts
+    check_limit("the largest of M, N and K", max(a_extent, b_extent, depth), RAGGED_ROWS // traits.parts)
     if config.swapped:
         a, b, rows, columns, row_stride, column_stride = b, a, columns, rows, column_stride, row_stride
-    a_map, a_strips = _operand_maps(needs.a, a, rows, depth, config.block_m, needs.a_strip, config.cluster_n)
-    b_map, b_strips = _operand_maps(needs.b, b, columns, depth, config.block_n, needs.b_strip, config.cluster_m)
+        a_extent, b_extent = b_extent, a_extent
+    a_map, a_strips = _operand_maps(needs.a, a, a_extent, depth, config.block_m, needs.a_strip, config.cluster_n)
+    b_map, b_strips = _operand_maps(needs.b, b, b_extent, depth, config.block_n, needs.b_strip, config.cluster_m)
     batches, size = groups if batch_stride else 1, traits.out_dtype.itemsize
     # The stride of a dimension of size 1 is arbitrary, and may be one that TMA refuses.
     row_stride, column_stride = row_stride if rows > 1 else 0, column_stride if columns > 1 else 0

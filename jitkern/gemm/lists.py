@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jitkern.errors import JitkernError, refuse_gradients
-from jitkern.fp8 import Fp8
+from jitkern.fp8 import FP8_TYPES, Fp8
 from jitkern.gemm.call import mark_modified, matrix_signature, staged, workspace_for
 from jitkern.gemm.cost import choose, rounded
 from jitkern.gemm.launch import LIST_CAPACITY, describe_launch
@@ -87,6 +87,8 @@ def _outputs(a: Sequence[Matrix], b: object, out: object) -> Sequence[torch.Tens
 def validate_list(
     a: Sequence[Any], b: Sequence[Any], outs: Sequence[Any] | None, accumulate: bool, out_dtype: Any
 ) -> Listing:
+    if out_dtype in FP8_TYPES:
+        raise JitkernError(f"lists of operands have no output in FP8, got out_dtype={out_dtype}")
     problems, outputs, devices = [], [], []
     copies: dict[str, Copy] = {}
     for i, pair in enumerate(zip(a, b, strict=True)):

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 
 from jitkern.errors import JitkernError
-from jitkern.fp8 import SCALE_BLOCK, Fp8
+from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Fp8
 from jitkern.gemm.problem import Form, Order, Strides
+from jitkern.quantize.problem import Problem as Quantization
+from jitkern.quantize.problem import describe
 from jitkern.runtime.arguments import check_tensor, check_writable, is_aligned
 from jitkern.runtime.integers import round_up
 from jitkern.runtime.tensor_map import TMA_ALIGNMENT
@@ -49,14 +51,22 @@ class Operand(NamedTuple):
 
 
 def read_operands(
-    a: object, b: object, *, names: tuple[str, str] = ("a", "b"), tokens_k_major: bool = False, mn_major: bool = False
+    a: object,
+    b: object,
+    *,
+    names: tuple[str, str] = ("a", "b"),
+    tokens_k_major: bool = False,
+    mn_major: bool = False,
+    halved: bool = False,
 ) -> tuple[Operand, Operand]:
-    """The flags demand a layout of `a`, or of both, where TMA must be able to start at any token."""
+    """The flags demand a layout of `a`, or of both, where TMA must be able to start at any token, or at b's middle."""
     if isinstance(a, Fp8) != isinstance(b, Fp8):
         got = f"{type(a).__name__} and {type(b).__name__}"
         raise JitkernError(f"{names[0]} and {names[1]} must both be Fp8 or both be tensors, got {got}")
     left = _read(names[0], a, -1, HALF_TYPES, None, False if tokens_k_major else mn_major or None)
     right = _read(names[1], b, -2, (left.dtype,), left.device, mn_major or None)
+    if halved and right.form.mn_major and right.extent // 2 * right.dtype.itemsize % TMA_ALIGNMENT:
+        right = _read(names[1], b, -2, (left.dtype,), left.device, False)
     if left.depth != right.depth:
         raise JitkernError(
             f"{names[0]} has {left.depth} columns, so {names[1]} must have as many rows, got {right.depth}"
@@ -138,16 +148,26 @@ class Output(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     order: Order
+    quantized: Quantization | None = None  # for an output in FP8, which lies as if `quantize` had made it
+
+    @property
+    def scales_stride(self) -> int:
+        return 0 if self.quantized is None else self.quantized.scales.strides[-1]
 
 
 def read_output(
     name: str, out: object, shape: tuple[int, ...], a: Operand, out_dtype: torch.dtype | None, accumulate: bool
 ) -> Output:
-    if out_dtype is not None and out_dtype not in OUT_TYPES:
-        raise JitkernError(f"out_dtype must be {' or '.join(map(str, OUT_TYPES))}, got {out_dtype}")
+    if out_dtype is not None and out_dtype not in OUT_TYPES + FP8_TYPES:
+        raise JitkernError(f"out_dtype must be {' or '.join(map(str, OUT_TYPES + FP8_TYPES))}, got {out_dtype}")
+    if out is None and accumulate:
+        raise JitkernError("accumulate=True needs out=, the tensor to add to")
+    if out_dtype is not None and out_dtype in FP8_TYPES:
+        if out is not None:
+            raise JitkernError(f"with out_dtype={out_dtype} the result is a new Fp8, so {name} must be None")
+        layout = describe(torch.empty(shape, device="meta"), (1, SCALE_BLOCK), None, out_dtype, False)
+        return Output(shape, layout.values.strides, out_dtype, Order.row_major, layout)
     if out is None:
-        if accumulate:
-            raise JitkernError("accumulate=True needs out=, the tensor to add to")
         dtype = out_dtype or (torch.bfloat16 if a.form.granule else a.dtype)
         strides = [1]
         for size in shape[:0:-1]:

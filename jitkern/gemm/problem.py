@@ -15,7 +15,10 @@ class Grouping(Enum):
     list = auto()  # each group has its own tensors
 
 
-Activation = Enum("Activation", ["none", "relu", "gelu", "gelu_tanh", "silu"])
+Activation = Enum("Activation", ["none", "relu", "gelu", "gelu_tanh", "silu", "clamped_silu"])
+
+# Where b has the columns of a gate, and those that it scales. The output has half as many.
+Gate = Enum("Gate", ["none", "halves", "interleaved"])
 
 
 class Order(Enum):
@@ -48,6 +51,17 @@ class Traits(NamedTuple):
     accumulate: bool = False
     bias_dtype: torch.dtype | None = None
     activation: Activation = Activation.none
+    gate: Gate = Gate.none
+    gathered: bool = False  # a table names the row of a behind each of the m
+
+    @property
+    def parts(self) -> int:
+        """How many columns of b make one of the output."""
+        return 1 if self.gate == Gate.none else 2
+
+    @property
+    def quantized(self) -> bool:
+        return self.out_dtype.itemsize == 1
 
     @property
     def scaled(self) -> bool:
@@ -82,7 +96,9 @@ class Problem(NamedTuple):
     a: Strides
     b: Strides
     out: tuple[int, int, int]  # strides along M, along N, and between batch entries
-    bias_stride: int = 0
+    bias: tuple[int, int] = (0, 0)  # strides along N and between groups
+    source_rows: int = 0  # of a, if it is gathered
+    out_scales_stride: int = 0
 
     def __str__(self) -> str:
         traits = self.traits
@@ -91,8 +107,10 @@ class Problem(NamedTuple):
             f"m={self.m} n={self.n} k={self.k}",
             f"{'M' if traits.a.mn_major else 'K'}-major {a} x {'N' if traits.b.mn_major else 'K'}-major {b} -> {out}",
             self.groups > 1 and f"{self.groups} groups by {traits.grouping.name}",
+            traits.gathered and "gathered",
             traits.bias_dtype and "bias",
             traits.activation != Activation.none and traits.activation.name,
+            traits.parts > 1 and f"gated, {traits.gate.name}",
             traits.accumulate and "accumulating",
         ]
         return ", ".join(fact for fact in facts if isinstance(fact, str))

@@ -4,7 +4,7 @@ from math import gcd
 from typing import NamedTuple
 
 from jitkern.gemm.config import Config
-from jitkern.gemm.problem import Form, Grouping, Order, Traits
+from jitkern.gemm.problem import Form, Gate, Grouping, Order, Traits
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES
 from jitkern.runtime.tensor_map import widest_swizzle
@@ -13,7 +13,7 @@ STEP_BYTES = 128  # of K in a stage: one swizzle span, and for FP8 one scale blo
 HALF_SHARED_BYTES = (MAX_SHARED_BYTES - 1024) // 2  # each resident block reserves 1 KB
 
 # Registers of a producer and of a consumer thread, by the number of consumer warpgroups. 0 leaves them equal.
-# A producer that loads no scales makes do with 24.
+# A producer that leaves all loads to TMA makes do with 24.
 _REGISTERS = {1: (0, 0), 2: (40, 232), 3: (32, 160)}
 
 
@@ -42,7 +42,7 @@ def resources(traits: Traits, config: Config) -> Resources:
     a, b = (traits.b, traits.a) if config.swapped else (traits.a, traits.b)
     a_segment, b_segment = _segments(traits, config)
     piece_n = _piece_n(traits, config)
-    ring_bytes = config.stages * stage_bytes(traits, config) + 8
+    ring_bytes = config.stages * stage_bytes(traits, config) + fixed_bytes(traits, config)
     least = least_epilogue_bytes(traits, config)
     halved = ring_bytes + config.consumers * least <= HALF_SHARED_BYTES and fits_half(traits, config)
     staged_pieces, epilogue_bytes = 0, least
@@ -66,7 +66,9 @@ def resources(traits: Traits, config: Config) -> Resources:
         epilogue_bytes=epilogue_bytes,
         shared_bytes=ring_bytes + config.consumers * epilogue_bytes,
         threads=128 * config.consumers + (128 if config.consumers > 1 or traits.scaled else 64),
-        registers=(24, 240) if config.consumers == 2 and not traits.scaled else _REGISTERS[config.consumers],
+        registers=(24, 240)
+        if config.consumers == 2 and not (traits.scaled or traits.gathered)
+        else _REGISTERS[config.consumers],
         spare_registers=tile_registers(config, halved) - live_registers(traits, config),
         resident_blocks=2 if halved else 1,
     )
@@ -93,7 +95,7 @@ def tile_registers(config: Config, halved: bool = False) -> int:
 def live_registers(traits: Traits, config: Config) -> int:
     sums = config.slabs * config.block_n // 2
     return (
-        sums
+        sums * traits.parts
         + (config.block_n // 2 if traits.scaled else 0) * (1 + (config.schedule == "overlapped"))
         + (sums // 2 if config.schedule == "deferred" else 0)
     )
@@ -104,7 +106,7 @@ def fits_half(traits: Traits, config: Config) -> bool:
 
 
 def is_staged(traits: Traits, config: Config) -> bool:
-    return traits.order != Order.strided and config.split == 1
+    return traits.order != Order.strided and config.split == 1 and not traits.quantized
 
 
 def _strip(form: Form, block: int) -> int:
@@ -120,12 +122,24 @@ def least_epilogue_bytes(traits: Traits, config: Config) -> int:
     """Of one warpgroup."""
     if is_staged(traits, config):
         return min(8192, 64 * config.slabs * config.block_n * traits.out_dtype.itemsize)
-    return (config.split - 1) * ceil_div(config.slabs * config.block_n // 8, config.split) * 128 * 16
+    return (config.split - 1) * ceil_div(config.slabs * config.block_n // 8, config.split) * traits.parts * 128 * 16
+
+
+def fixed_bytes(traits: Traits, config: Config) -> int:
+    """A split's barrier, and where gathered rows start."""
+    return 8 + traits.gathered * 4 * (config.block_n if config.swapped else config.block_m)
+
+
+def operand_extents(traits: Traits, config: Config) -> tuple[int, int]:
+    """The rows of A and of B in a stage."""
+    if config.swapped:
+        return config.block_m * traits.parts, config.block_n
+    return config.block_m, config.block_n * traits.parts
 
 
 def stage_bytes(traits: Traits, config: Config) -> int:
     """Operands, scales and two barriers."""
-    extents = (config.block_m, config.block_n)
+    extents = operand_extents(traits, config)
     scales = sum(
         round_up(4 * extent // segment, 16) for extent, segment in zip(extents, _segments(traits, config), strict=True)
     )
@@ -136,6 +150,8 @@ def _segments(traits: Traits, config: Config) -> tuple[int, int]:
     """How many of a tile's rows, and of its columns, are sure to share a scale."""
     starts_anywhere = traits.grouping in (Grouping.offsets, Grouping.spans, Grouping.counts)
     tokens, weights = 1 if starts_anywhere else traits.a.granule or 1, traits.b.granule or 1
+    if traits.gate == Gate.halves:  # the second half starts at column n
+        weights = gcd(weights, traits.n) if traits.n % 16 == 0 else 1
     rows, columns = (weights, tokens) if config.swapped else (tokens, weights)
     return gcd(rows, config.block_m), gcd(columns, config.block_n)
 

@@ -47,6 +47,6 @@ class Shortcut:
 
 
 def shortcut_for(call: Call, a: Any, b: Any, bias: Any, out: Any) -> Shortcut | None:
-    if isinstance(call, KernelCall) and call.product is None and not call.scaled and (out is None or is_aligned(out)):
-        return Shortcut(call, a, b, bias, out)
-    return None
+    if not isinstance(call, KernelCall) or call.product or call.scaled or call.output.quantized:
+        return None
+    return Shortcut(call, a, b, bias, out) if out is None or is_aligned(out) else None

@@ -9,10 +9,9 @@ def check_range(name: str, table: torch.Tensor, low: int, high: int) -> None:
     _refuse_first(name, table, (table < low) | (table > high), f"must lie between {low} and {high}")
 
 
-def check_offsets(name: str, offsets: torch.Tensor, limit: int, multiple: int = 1) -> None:
+def check_offsets(name: str, offsets: torch.Tensor, limit: int) -> None:
     check_range(name, offsets, 0, limit)
     _refuse_first(name, offsets, offsets.diff(prepend=offsets[:1]) < 0, "must not decrease")
-    _refuse_first(name, offsets, (offsets % multiple != 0) & (offsets != limit), f"must be multiples of {multiple}")
 
 
 def _refuse_first(name: str, table: torch.Tensor, wrong: torch.Tensor, rule: str) -> None:

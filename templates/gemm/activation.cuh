@@ -15,11 +15,20 @@ INLINE float normal_cdf(float x) {
     return x < 0 ? tail : 1 - tail;
 }
 
+// gpt-oss's constants. NaN passes through.
+constexpr float CLAMP_LIMIT = 7, CLAMPED_SLOPE = 1.702f;
+INLINE float capped(float x) { return x > CLAMP_LIMIT ? CLAMP_LIMIT : x; }
+
 INLINE float activate(float x) {
     if constexpr (ACTIVATION == Activation::relu) return max_or_nan(x, 0);
     else if constexpr (ACTIVATION == Activation::silu) return x * sigmoid(x);
+    else if constexpr (ACTIVATION == Activation::clamped_silu) return capped(x) * sigmoid(CLAMPED_SLOPE * capped(x));
     else if constexpr (ACTIVATION == Activation::gelu) return x * normal_cdf(x);
     else if constexpr (ACTIVATION == Activation::gelu_tanh)
         return x * sigmoid(1.5957691216f * x * (1 + 0.044715f * x * x));
     else return x;
+}
+
+INLINE float gated(float gate, float up) {
+    return activate(gate) * (ACTIVATION == Activation::clamped_silu ? capped(max_or_nan(up, -CLAMP_LIMIT)) + 1 : up);
 }

@@ -7,21 +7,42 @@ constexpr bool STAGED = STAGED_PIECES > 0;
 
 // Sums start from the bias, whose loads then wait alongside the tile's first stage.
 INLINE void start_sums(Sums& sums, const Params& p, const Work& tile, Seat seat) {
-    const bool biased = HAS_BIAS && (SPLIT == 1 || cluster_rank() == 0);
-    const Range features = SWAPPED ? tile.rows : tile.columns;
+    const bool biased = HAS_BIAS && (SPLIT == 1 || cluster_rank() == 0) && tile.bias_group >= 0;
+    const Bias* const bias = p.bias + tile.bias_group * p.common.bias_group_stride;
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
+    for (int pass = 0; pass < PASSES; ++pass)
 #pragma unroll
         for (int i = 0; i < BLOCK_N / 2; ++i) {
-            const int feature =
-                lesser(features.begin + (SWAPPED ? seat.row(slab, i) : seat.column(i)), features.end - 1);
-            sums[slab][i] = biased ? to_float(load_global(p.bias + feature * p.common.bias_stride)) : 0;
+            const int feature = feature_at(tile, pass / SLABS, SWAPPED ? seat.row(pass % SLABS, i) : seat.column(i));
+            sums[pass][i] = biased ? to_float(load_global(bias + feature * p.common.bias_stride)) : 0;
         }
+}
+
+// Interleaved weights leave a thread the gate and the up of every fourth output. This trades them within each four
+// lanes, for the order that two halves give.
+INLINE void separate_parts(Sums& sums, Seat seat) {
+    const bool odd = seat.lane % 2, low = seat.lane % 4 < 2;
+    const int giver = seat.lane / 4 * 4 + odd * 2 + !low;
+    Sums parts;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 2; i += 2) {
+            const int from = i / 4 * 8 + i % 4 + part;
+            const float* const eight = &sums[from / (BLOCK_N / 2)][from % (BLOCK_N / 2)];
+            const float first = shuffle(odd ? eight[4] : eight[0], giver);
+            const float second = shuffle(odd ? eight[0] : eight[4], giver ^ 1);
+            parts[part][i] = low ? first : second, parts[part][i + 1] = low ? second : first;
+        }
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+#pragma unroll
+        for (int i = 0; i < BLOCK_N / 2; ++i) sums[part][i] = parts[part][i];
 }
 
 // A thread's view of the output tile in global memory, four sums at a time.
 struct Output {
-    static constexpr bool FINISHES = READS_OLD || ACTIVATION != Activation::none;
+    static constexpr bool FINISHES = READS_OLD || GATED || ACTIVATION != Activation::none;
 
     Out* first;
     i64 row_stride, column_stride;
@@ -45,12 +66,13 @@ struct Output {
         }
     }
 
-    INLINE void finish(float* four, int slab, int entry) const {
+    template <typename T = Out> INLINE void finish(Sums& sums, int slab, int entry) const {
+        float* const four = &sums[slab][entry];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) four[j] = activate(four[j]);
+        for (int j = 0; j < 4; ++j) four[j] = GATED ? gated(four[j], sums[PARTS - 1][entry + j]) : activate(four[j]);
         if constexpr (READS_OLD) {
-            Out old[4] = {};
-            visit(slab, entry, [&](int j, Out* address) { old[j] = load_global(address); });
+            T old[4] = {};
+            visit(slab, entry, [&](int j, T* address) { old[j] = load_global(address); });
 #pragma unroll
             for (int j = 0; j < 4; ++j) four[j] += to_float(old[j]);
         }
@@ -59,7 +81,7 @@ struct Output {
     INLINE void store(const float* four, int slab, int entry) const {
         visit(slab, entry, [&]<typename T>(int j, T* address) {
             if constexpr (same_type<T, f32>) store_global(address, four[j]);
-            else store_global(address, T{u16(pack<T>(four[j], 0))});
+            else if constexpr (sizeof(T) == 2) store_global(address, T{u16(pack<T>(four[j], 0))});
         });
     }
 };
@@ -74,37 +96,40 @@ INLINE void for_each_four(auto body) {
 // The blocks of a cluster each summed a share of K. Each owns a share of the tile: it is sent the others' sums for
 // that share and adds them in a fixed order. Pushing needs no cluster barrier, so a block leaves once it is done.
 INLINE void reduce_split_and_store(Sums& sums, const Output& output, Shared shared, Seat seat) {
-    constexpr int FOURS = SLABS * BLOCK_N / 8, SHARE_BYTES = ceil_div(FOURS, SPLIT) * 128 * sizeof(Float4);
+    constexpr int FOURS = SLABS * BLOCK_N / 8, SHARE_BYTES = PARTS * ceil_div(FOURS, SPLIT) * 128 * sizeof(Float4);
     static_assert(SPLIT == 1 || EPILOGUE_BYTES == (SPLIT - 1) * SHARE_BYTES);
     const u32 rank = cluster_rank(), inbox = shared.epilogue(seat.warpgroup) + thread_index() % 128 * sizeof(Float4);
     const auto index = [](int slab, int entry) { return slab * BLOCK_N / 8 + entry / 4; };
     const auto owner = [&](int slab, int entry) { return u32(index(slab, entry) + seat.warp) % SPLIT; };
-    const auto place = [&](int slab, int entry, int sender) {
-        return inbox + sender * SHARE_BYTES + index(slab, entry) / SPLIT * 128 * int(sizeof(Float4));
+    const auto place = [&](int slab, int entry, int part, int sender) {
+        return inbox + sender * SHARE_BYTES + (index(slab, entry) / SPLIT * PARTS + part) * 128 * int(sizeof(Float4));
     };
 
     int owned = 0;
     for_each_four([&](int slab, int entry) {
-        const float* four = &sums[slab][entry];
         const u32 to = owner(slab, entry);
-        if (to == rank) ++owned;
-        else
-            send_to_block(to, place(slab, entry, rank - (rank > to)), {four[0], four[1], four[2], four[3]},
-                          shared.sums_barrier());
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            const float* four = &sums[slab + part][entry];
+            if (to == rank) ++owned;
+            else
+                send_to_block(to, place(slab, entry, part, rank - (rank > to)), {four[0], four[1], four[2], four[3]},
+                              shared.sums_barrier());
+        }
     });
     if (seat.lane == 0) barrier_arrive_expecting(shared.sums_barrier(), owned * (SPLIT - 1) * 32 * sizeof(Float4));
     barrier_wait(shared.sums_barrier(), 0);
 
     for_each_four([&](int slab, int entry) {
         if (owner(slab, entry) != rank) return;
-        float* four = &sums[slab][entry];
 #pragma unroll
-        for (int sender = 0; sender < SPLIT - 1; ++sender) {
-            const Float4 part = load_shared<Float4>(place(slab, entry, sender));
-            four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
+        for (int i = 0; i < (SPLIT - 1) * PARTS; ++i) {
+            float* four = &sums[slab + i % PARTS][entry];
+            const Float4 sent = load_shared<Float4>(place(slab, entry, i % PARTS, i / PARTS));
+            four[0] += sent.x, four[1] += sent.y, four[2] += sent.z, four[3] += sent.w;
         }
-        output.finish(four, slab, entry);
-        output.store(four, slab, entry);
+        output.finish(sums, slab, entry);
+        output.store(&sums[slab][entry], slab, entry);
     });
 }
 

@@ -10,9 +10,13 @@
 // next kernel's block moves in beside it and prefetches its own weights while this one finishes.
 #include "gemm/epilogue.cuh"
 #include "gemm/mainloop.cuh"
+#include "gemm/quantized_output.cuh"
 
 INLINE Boxes boxes_of(bool weights, const Params& p, Shared shared, const Work& tile) {
     const int i = tile.problem;
+    if (GATED && weights)
+        return SWAPPED ? shared.a(0).gated_boxes(p.a[i], tile.rows, tile.depth, tile.a_batch)
+                       : shared.b(0).gated_boxes(p.b[i], tile.columns, tile.depth, tile.b_batch);
     return weights == SWAPPED ? shared.a(0).boxes(p.a[i], p.a_strip[i], tile.rows, tile.depth, tile.a_batch)
                               : shared.b(0).boxes(p.b[i], p.b_strip[i], tile.columns, tile.depth, tile.b_batch);
 }
@@ -61,21 +65,18 @@ INLINE void load_operand(bool weights, const Params& p, Shared shared) {
     }
 }
 
-// Again a warp for each operand, since their pointers together would not fit a producer's registers.
-template <bool OF_A> INLINE void load_scales(const Params& p, Shared shared) {
+// What TMA cannot load: gathered tokens, and each operand's scales. Again a warp for each, since their pointers
+// together would not fit a producer's registers.
+template <typename Source>
+INLINE void load_by_lanes(u32 address, int stage_bytes, const Params& p, Shared shared, auto... more) {
     Slot<STAGES> slot;
     Scheduler scheduler;
     for (Work tile; scheduler.next(p, tile);) {
-        const int i = tile.problem, k = tile.depth.begin;
-        auto source = [&] {
-            if constexpr (OF_A) return ScalesA::Source(p.a_scales[i], p.shape[i].a_scales, tile.rows, k, tile.a_batch);
-            else return ScalesB::Source(p.b_scales[i], p.shape[i].b_scales, tile.columns, k, tile.b_batch);
-        }();
+        Source source(p, tile, more...);
 #pragma unroll 1
         for (int left = tile.steps(); left > 0; --left, slot.next()) {
             shared.ring().wait_empty(slot);
-            source.load_step({OF_A ? shared.a_scales(slot.stage).address : shared.b_scales(slot.stage).address});
-            barrier_arrive_after_copies(shared.ring().full(slot.stage));
+            source.load_step(address + slot.stage * stage_bytes, shared.ring().full(slot.stage));
         }
     }
 }
@@ -115,14 +116,17 @@ INLINE void consume(const Params& p, Shared shared, Seat seat) {
             else multiply_plain<WIDTH>(sums, STARTED, tile.steps(), shared, slot, seat, send_some);
         });
 
+        if constexpr (GATE == Gate::interleaved) separate_parts(sums, seat);
         const Output output(p, tile, seat);
         if constexpr (SPLIT > 1) {
             reduce_split_and_store(sums, output, shared, seat);
             break;  // the grid has a cluster for each tile
         } else if (!ACCUMULATE || GROUPING == Grouping::batch || tile.steps() > 0) {
             if constexpr (Output::FINISHES)
-                for_each_four([&](int slab, int entry) { output.finish(&sums[slab][entry], slab, entry); });
-            if constexpr (STAGED) {
+                for_each_four([&](int slab, int entry) { output.finish(sums, slab, entry); });
+            if constexpr (QUANTIZED) {
+                store_quantized<Out>(sums, p, tile, seat);
+            } else if constexpr (STAGED) {
                 outbox.fill(sums, tile);
 #pragma unroll
                 for (int round = 0; round < (DEFERRED ? 0 : outbox.ROUNDS); ++round) outbox.send_round(p, shared, seat);
@@ -142,7 +146,7 @@ KERNEL(Params, p) {
         if (elect_one()) prefetch(warp == LOADER, p, shared);
     } else if (warp == 0 && elect_one()) {
         if constexpr (STAGED) prefetch_map(p.d[0]);
-        shared.ring().init(SCALED ? 2 + 64 : 2, 4 * TEAM);  // each operand's loader arrives once, each scale lane once
+        shared.ring().init((GATHERED ? 1 + 32 : 2) + ScalesA::ARRIVALS + ScalesB::ARRIVALS, 4 * TEAM);
         if constexpr (SPLIT > 1) barrier_init(shared.sums_barrier(), 4 * CONSUMERS);
         fence_barrier_init();
     }
@@ -152,8 +156,14 @@ KERNEL(Params, p) {
 
     if (warp >= LOADER) {
         if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-        if (warp <= LOADER + 1) load_operand(warp == LOADER, p, shared);
-        else if constexpr (SCALED) warp == LOADER + 2 ? load_scales<true>(p, shared) : load_scales<false>(p, shared);
+        if (warp == LOADER || (warp == LOADER + 1 && !GATHERED)) load_operand(warp == LOADER || GATHERED, p, shared);
+        else if (GATHERED && warp == LOADER + 1)
+            load_by_lanes<Gather>(shared.tokens(), Shared::STAGE_BYTES, p, shared, shared.row_starts());
+        else if constexpr (SCALED) {
+            constexpr int APART = Shared::SCALES_BYTES;
+            if (warp == LOADER + 2) load_by_lanes<ScalesA::Source>(shared.a_scales(0).address, APART, p, shared);
+            else load_by_lanes<ScalesB::Source>(shared.b_scales(0).address, APART, p, shared);
+        }
     } else {
         if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
         consume(p, shared, {int(u32(warp) / 4), int(u32(warp) % 4), lane_index()});

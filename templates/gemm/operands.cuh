@@ -11,12 +11,14 @@ struct Boxes {
     int count, bytes;  // of boxes, and what a stage receives from all blocks
     int apart;         // rows or columns from one box to the next
     bool mn_major, multicast;
+    int second_from = 1 << 30, second_skip = 0;  // from this offset on, a second part, which lies that much further
 
     INLINE void for_each(auto body) const {
 #pragma unroll 1
         for (int i = 0, offset = 0; i < count; ++i, offset += apart) {
+            const int moved = offset + (GATE == Gate::halves && offset >= second_from ? second_skip : 0);
             Coordinates at = first;
-            at.x += mn_major ? offset : 0, at.y += mn_major ? 0 : offset;
+            at.x += mn_major ? moved : 0, at.y += mn_major ? 0 : moved;
             body(at, address + offset * STEP_BYTES);
         }
     }
@@ -53,52 +55,110 @@ template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct 
             return {full ? &whole : &strip, first, tile.box(0, row), count, bytes, SHARERS * STRIP, false, SHARERS > 1};
         }
     }
+
+    // Both parts of gated weights, whole: past the edge, the first runs on into the second, or into zeros.
+    INLINE Boxes gated_boxes(const TensorMap& whole, Range features, Range depth, int batch) const {
+        const int begin = GATE == Gate::interleaved ? 2 * features.begin : features.begin;
+        const int row = (SHARERS > 1 ? cluster_rank() : 0) * Tile::ROWS / SHARERS, apart = MN_MAJOR ? STRIP : EXTENT;
+        const Coordinates first = MN_MAJOR ? ragged(begin, depth.begin + row, depth.end, batch)
+                                           : ragged(depth.begin, begin + row, 2 * features.end, batch);
+        return {&whole, first,    tile.box(0, row), 2 * EXTENT / apart, 2 * BYTES,
+                apart,  MN_MAJOR, SHARERS > 1,      EXTENT,             features.end - EXTENT};
+    }
+};
+
+// Tokens that a table names. TMA cannot follow one, so a warp copies their rows, eight lanes to a row.
+// Where the rows start is noted in shared memory, since a producer's registers are too few.
+struct Gather {
+    static constexpr int TOKENS = SWAPPED ? BLOCK_N : BLOCK_M, UNIT = 16, BYTES = GATHERED * TOKENS * sizeof(u32);
+    u32 starts;
+    int count, column;  // of real tokens, and the lane's next byte in a row
+    const u8* source;
+
+    INLINE Gather(const Params& p, const Work& tile, u32 starts)
+        : starts(starts), count(lesser((SWAPPED ? tile.columns : tile.rows).size(), TOKENS)),
+          column(lane_index() % 8 * UNIT), source(p.source + column) {
+        sync_warp();
+#pragma unroll
+        for (int first = 0; first < TOKENS; first += 32)
+            if (const int i = first + lane_index(); first + 32 <= TOKENS || i < TOKENS)
+                store_shared(starts + 4 * i, token_at(p, tile, i) * u32(p.common.source_pitch / UNIT));
+        sync_warp();
+    }
+
+    INLINE void load_step(u32 address, u32 full) {
+        constexpr int ROW_BYTES = DEPTH * sizeof(A);
+        const int bytes = ROW_BYTES % STEP_BYTES ? clamp(ROW_BYTES - column, 0, UNIT) : UNIT;
+        const int own = lane_index() / 8 * 4;
+        u32 to = SharedTile<u8, TOKENS, STEP_BYTES>{address}.at(own, lane_index() % 8 * UNIT);
+        Words4 ahead = load_shared<Words4>(starts + 4 * own);
+#pragma unroll 2
+        for (int next = 16; next - 16 < count; next += 16, to += 16 * STEP_BYTES) {
+            const Words4 four = ahead;
+            ahead = load_shared<Words4>(starts + 4 * (lesser(next, TOKENS - 16) + own));
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                copy_part_async((to ^ i * UNIT) + i * STEP_BYTES, source + u64(four.word[i]) * UNIT, bytes);
+        }
+        barrier_arrive_after_copies(full);
+        column += STEP_BYTES, source += STEP_BYTES;
+    }
 };
 
 // One scale for each SEGMENT rows or columns of a tile, out of a tensor that has one for each GRANULE.
-// Small asynchronous copies, unlike TMA, take any strides and any first row.
-template <int EXTENT, int SEGMENT, int GRANULE> struct Scales {
-    static constexpr int COUNT = SCALED ? EXTENT / SEGMENT : 0, BYTES = (COUNT + 3) / 4 * 16;
+template <bool WEIGHTS, int EXTENT, int SEGMENT, int GRANULE> struct Scales {
+    static constexpr int IN_PART = EXTENT / SEGMENT, COUNT = SCALED ? IN_PART * (WEIGHTS ? PARTS : 1) : 0;
+    static constexpr int BYTES = (COUNT + 3) / 4 * 16, ARRIVALS = lesser(COUNT, 32);
 
     u32 address;
 
-    INLINE u32 at(int index) const { return address + u32(index) / SEGMENT * 4; }
+    INLINE u32 at(int part, int index) const { return address + (WEIGHTS * part * IN_PART + u32(index) / SEGMENT) * 4; }
 
     // A lane's part in loading a tile's scales. One warp has a step's time for all of it, so little is left to compute.
+    // Small copies take any strides and any first row, but one bulk copy leaves more of shared memory to the wgmmas.
     struct Source {
         static constexpr int COPIES = ceil_div(greater(COUNT, 1), 32);
         const float* next[COPIES];
         i64 step;
-        bool by_fours;  // which takes less of shared memory's bandwidth from the wgmmas
+        bool in_bulk;
 
-        INLINE Source(const float* scales, Shape::Strides strides, Range across, int k, int batch)
-            : step(strides.along_k) {
-            scales += batch * strides.batch + u32(k) / BLOCK_K * step;
-            by_fours = GRANULE == 1 && strides.across == 1 && step % 4 == 0 && across.size() >= EXTENT &&
-                       reinterpret_cast<u64>(scales + across.begin) % sizeof(Float4) == 0;
+        INLINE Source(const Params& p, const Work& tile) {
+            constexpr bool OF_A = WEIGHTS == SWAPPED;
+            const Shape::Strides strides = OF_A ? p.shape[tile.problem].a_scales : p.shape[tile.problem].b_scales;
+            const Range across = OF_A ? tile.rows : tile.columns;
+            step = strides.along_k;
+            const float* const scales = (OF_A ? p.a_scales : p.b_scales)[tile.problem] +
+                                        (OF_A ? tile.a_batch : tile.b_batch) * strides.batch +
+                                        u32(tile.depth.begin) / BLOCK_K * step;
+            in_bulk = GRANULE == 1 && !(WEIGHTS ? GATED : GATHERED) && strides.across == 1 && step % 4 == 0 &&
+                      across.size() >= EXTENT && reinterpret_cast<u64>(scales + across.begin) % sizeof(Float4) == 0;
 #pragma unroll
             for (int i = 0; i < COPIES; ++i) {
-                const u32 offset = (32 * i + lane_index()) * (by_fours ? 4 : SEGMENT);
-                next[i] = scales + u32(lesser<int>(across.begin + offset, across.end - 1)) / GRANULE * strides.across;
+                const u32 item = lesser(32 * i + lane_index(), COUNT - 1), offset = item % IN_PART * SEGMENT;
+                const u32 index = WEIGHTS ? feature_at(tile, item / IN_PART, offset) : token_at(p, tile, offset);
+                next[i] = scales + index / GRANULE * strides.across;
             }
         }
 
-        template <typename T> INLINE void load_step_as(Scales to) {
-            constexpr int ITEMS = COUNT * sizeof(float) / sizeof(T);
+        INLINE void load_step(u32 to, u32 full) {
+            if (in_bulk) {
+                if (lane_index() == 0) {
+                    barrier_arrive_expecting(full, BYTES), barrier_arrive_times(full, ARRIVALS - 1);
+                    bulk_load(to, next[0], BYTES, full);
+                }
+                next[0] += step;
+            } else if (lane_index() < ARRIVALS) {
 #pragma unroll
-            for (int i = 0; i < ceil_div(ITEMS, 32); ++i) {
-                const int item = 32 * i + lane_index();
-                if (32 * (i + 1) <= ITEMS || item < ITEMS)
-                    copy_async(to.address + item * sizeof(T), reinterpret_cast<const T*>(next[i]));
-                next[i] += step;
+                for (int i = 0; i < COPIES; next[i++] += step)
+                    if (const int item = 32 * i + lane_index(); 32 * (i + 1) <= COUNT || item < COUNT)
+                        copy_async(to + item * sizeof(float), next[i]);
+                barrier_arrive_after_copies(full);
             }
         }
-
-        INLINE void load_step(Scales to) { by_fours ? load_step_as<Float4>(to) : load_step_as<float>(to); }
     };
 };
 
 using OperandA = Operand<A, BLOCK_M, A_MN_MAJOR, A_STRIP, CLUSTER_N>;
 using OperandB = Operand<B, BLOCK_N, B_MN_MAJOR, B_STRIP, CLUSTER_M>;
-using ScalesA = Scales<BLOCK_M, A_SCALE_SEGMENT, A_SCALE_GRANULE>;
-using ScalesB = Scales<BLOCK_N, B_SCALE_SEGMENT, B_SCALE_GRANULE>;
+using ScalesA = Scales<SWAPPED, BLOCK_M, A_SCALE_SEGMENT, A_SCALE_GRANULE>;
+using ScalesB = Scales<!SWAPPED, BLOCK_N, B_SCALE_SEGMENT, B_SCALE_GRANULE>;

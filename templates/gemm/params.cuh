@@ -10,7 +10,10 @@ struct Shape {
 };
 
 struct Common {
-    i64 bias_stride;
+    i64 bias_stride, bias_group_stride;
+    i64 out_scales_stride;     // for an output in FP8, from one block of columns to the next
+    i64 source_pitch;          // with GATHERED, the bytes from one row of `source` to the next
+    int source_rows;
     int groups;                // batch entries, groups, spans or listed problems
     int a_batches, b_batches;  // 1 where all groups share the operand
     int band;                  // rows of patches that are taken column by column
@@ -25,11 +28,14 @@ struct Params {
     const float *a_scales[PROBLEMS], *b_scales[PROBLEMS];
     const Bias* bias;
     const int* group_table;  // offsets, counts or spans
+    const int* row_table;    // with GATHERED: the row of `source` behind each token
+    const u8* source;
+    float* out_scales;
     Shape shape[PROBLEMS];
     Common common;
 };
 
-constexpr bool SCALED = sizeof(A) == 1;
+constexpr bool SCALED = sizeof(A) == 1, QUANTIZED = sizeof(Out) == 1;
 constexpr int STEP_BYTES = BLOCK_K * sizeof(A);
 
 // Ping-pong gives each consumer warpgroup tiles of its own; otherwise they split each tile's rows.
@@ -37,11 +43,19 @@ constexpr int TEAM = PINGPONG ? 1 : CONSUMERS;
 constexpr int SLABS = BLOCK_M / TEAM / 64;
 static_assert(SLABS * TEAM * 64 == BLOCK_M && BLOCK_N % 16 == 0 && CLUSTER == CLUSTER_M * CLUSTER_N * SPLIT);
 
+// A gated tile of the output takes two parts of the weights: those for its gate, and those for what the gate scales.
+constexpr bool GATED = GATE != Gate::none;
+constexpr int PARTS = GATED ? 2 : 1, A_PARTS = SWAPPED ? PARTS : 1, B_PARTS = SWAPPED ? 1 : PARTS;
+static_assert(!GATED || SLABS == 1);
+
+// A warpgroup makes a pass over each stage for each of its slabs, or for each part.
+constexpr int PASSES = SLABS * PARTS;
+
 // Two FP8 warpgroups with short passes fall into step, and promote at the same time, unless they take turns.
-constexpr bool TAKES_TURNS = SCALED && !OVERLAPPED && CONSUMERS == 2 && SLABS == 1 && BLOCK_N >= 96 && BLOCK_N <= 160;
+constexpr bool TAKES_TURNS = SCALED && !OVERLAPPED && CONSUMERS == 2 && PASSES == 1 && BLOCK_N >= 96 && BLOCK_N <= 160;
 
 // A thread's sums, in wgmma's order: Seat gives each entry's row and column.
-using Sums = float[SLABS][BLOCK_N / 2];
+using Sums = float[PASSES][BLOCK_N / 2];
 
 // Where a consumer thread stands in its tile.
 struct Seat {
@@ -57,6 +71,7 @@ INLINE int cluster_rank() { return u32(block_index()) % CLUSTER; }
 
 // Named barriers, one of each for every consumer warpgroup. 0 is sync_block().
 constexpr int STAGING_BARRIER = 1, TURN_BARRIER = STAGING_BARRIER + CONSUMERS;
+constexpr int SHARED_STEP_BARRIER = TURN_BARRIER + CONSUMERS;  // one for each number of warpgroups at work
 
 // Two consumer warpgroups' turns at the tensor cores.
 INLINE void wait_for_turn(Seat seat) { named_sync(TURN_BARRIER + seat.warpgroup, 256); }

@@ -12,6 +12,8 @@ struct Range {
 struct Work {
     Range rows, columns, depth;
     int problem, a_batch, b_batch, out_batch;
+    int bias_group;  // -1 for none
+    int foreign;     // leading columns of K that are another group's, where FP8 groups meet inside a step
     bool weights_read_once;
 
     INLINE int steps() const { return ceil_div(depth.size(), BLOCK_K); }
@@ -37,9 +39,10 @@ template <bool UNIFORM = true> INLINE Work group_work(const Params& p, int group
         return UNIFORM ? shuffle(entry, 0) : entry;
     };
     int batch = group;
+    bool rest = false;
     if constexpr (GROUPING == Grouping::offsets) {
         // One group more than the caller's takes the rows past the last offset and, having no depth, zeroes them.
-        const bool rest = group == p.common.groups - 1;
+        rest = group == p.common.groups - 1;
         tokens = clamped(group ? table(group - 1) : 0, rest ? tokens.end : table(group), tokens.end);
         if (rest) work.depth.end = 0;
     } else if constexpr (GROUPING == Grouping::spans) {
@@ -50,14 +53,31 @@ template <bool UNIFORM = true> INLINE Work group_work(const Params& p, int group
         tokens = clamped(0, table(group), tokens.end);
     } else if constexpr (GROUPING == Grouping::depth) {
         work.depth = clamped(group ? table(group - 1) : 0, table(group), work.depth.end);
-        // Only a wrong offset lies inside a step, but TMA would fault on it.
-        if (SCALED && work.depth.size() > 0) work.depth.begin -= u32(work.depth.begin) % BLOCK_K;
+        // Steps must start where scale blocks do.
+        if (SCALED && work.depth.size() > 0) work.depth.begin -= work.foreign = u32(work.depth.begin) % BLOCK_K;
     }
+    work.bias_group = rest ? -1 : batch;
     work.a_batch = lesser(batch, p.common.a_batches - 1);
     work.b_batch = lesser(batch, p.common.b_batches - 1);
     work.out_batch =
         GROUPING == Grouping::batch || GROUPING == Grouping::counts || GROUPING == Grouping::depth ? group : 0;
     return work;
+}
+
+// Which of the weights' rows, or of the bias's entries, a tile has at `offset` into a part. Past the edge, the last.
+INLINE int feature_at(const Work& tile, int part, int offset) {
+    const Range features = SWAPPED ? tile.rows : tile.columns;
+    if constexpr (GATE == Gate::interleaved)
+        return lesser(2 * features.begin + part * BLOCK_N + offset, 2 * features.end - 1);
+    else return lesser(features.begin + offset, features.end - 1) + part * features.end;
+}
+
+// The row of the caller's a that a tile has at `offset`. Past the edge, the last.
+INLINE int token_at(const Params& p, const Work& tile, int offset) {
+    const Range tokens = SWAPPED ? tile.columns : tile.rows;
+    const int token = lesser(tokens.begin + offset, tokens.end - 1);
+    if constexpr (GATHERED) return clamp(load_global(p.row_table + token), 0, p.common.source_rows - 1);
+    else return token;
 }
 
 // A cluster takes CLUSTER_M x CLUSTER_N neighbouring tiles of one group at a time: one "patch".

@@ -279,9 +279,9 @@ void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, Evictio
     tma_load_multicast(to, map, at, barrier, 1 << self->block->rank);
 }
 
-void tma_load_multicast(u32 to, const TensorMap& opaque, Coordinates at, u32 barrier_address, u16 ranks, Eviction) {
+static void start_load(u32 to, int alignment, const TensorMap& opaque, Coordinates at, u32 barrier_address, u16 ranks) {
     const Map map = checked_map(opaque, at);
-    const u32 size = map.box_bytes(), offset = offset_of(to, size, 128);
+    const u32 size = map.box_bytes(), offset = offset_of(to, size, alignment);
     check_previous_kernel();
     std::vector<u8> box(size);
     walk_box(map, at, [&](int position, const u8* from, int bytes) { memcpy(&box[position], from, bytes); });
@@ -302,9 +302,15 @@ void tma_load_multicast(u32 to, const TensorMap& opaque, Coordinates at, u32 bar
     }
 }
 
+void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u16 ranks, Eviction) {
+    start_load(to, 128, map, at, barrier, ranks);
+}
+
 void tma_store(u32 from, const TensorMap& map, Coordinates at, Eviction) { start_store(from, map, at, false); }
 void tma_add(u32 from, const TensorMap& map, Coordinates at) { start_store(from, map, at, true); }
-void bulk_load(u32 to, const void* from, int bytes, u32 barrier) { tma_load(to, flat_map(from, bytes), {}, barrier); }
+void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
+    start_load(to, CHUNK_BYTES, flat_map(from, bytes), {}, barrier, 1 << self->block->rank);
+}
 void bulk_store(u32 from, void* to, int bytes) { tma_store(from, flat_map(to, bytes), {}); }
 void bulk_add(u32 from, float* to, int bytes) { tma_add(from, flat_map(to, bytes), {}); }
 void tma_commit() { ++self->store_groups; }

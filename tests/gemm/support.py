@@ -4,7 +4,7 @@ import torch
 
 from jitkern import Fp8
 from jitkern.fp8 import scales_shape
-from jitkern.reference.gemm import ACTIVATIONS
+from jitkern.reference.gemm import GATES, activate
 from jitkern.runtime.integers import round_up
 from tests.support import assert_within, guarded, randn, rounding_bound
 
@@ -37,17 +37,40 @@ def exact(operand):
     return operand.dequantize(torch.float64) if isinstance(operand, Fp8) else operand.detach().double()
 
 
-def assert_product(out, a, b, *, bias=None, activation=None, initial=None, fp8=False):
+def assert_product(out, a, b, *, bias=None, activation=None, gate=None, initial=None, fp8=False):
     """Allows one rounding of the result, plus a share of the sum of magnitudes: the bits that tensor cores drop."""
     share = 2**-10 if fp8 or isinstance(b, Fp8) else 2**-18
     a, b = exact(a), exact(b)
     expected, magnitude = a @ b, a.abs() @ b.abs()
     if bias is not None:
         expected, magnitude = expected + exact(bias), magnitude + exact(bias).abs()
-    expected = ACTIVATIONS[activation](expected)
+    if gate:  # each part's error is scaled by about the other part
+        (gates, ups), (of_gates, of_ups) = GATES[gate](expected.abs() + 1), GATES[gate](magnitude)
+        magnitude = of_gates * ups + of_ups * gates
+    expected = activate(expected, activation, gate)
     if initial is not None:
         expected, magnitude = expected + exact(initial), magnitude + exact(initial).abs()
-    assert_within(out, expected, rounding_bound(expected, out.dtype) + share * magnitude)
+    if isinstance(out, Fp8):
+        assert_quantized(out, expected, share * magnitude)
+    else:
+        assert_within(out, expected, rounding_bound(expected, out.dtype) + share * magnitude)
+
+
+def assert_quantized(out, expected, slack):
+    """The scales are those of each 1 x 128 block's largest magnitude, and the values are rounded once."""
+
+    def largest(tensor):
+        return torch.stack([block.abs().amax(-1) for block in tensor.split(128, -1)], -1)
+
+    top = torch.finfo(out.values.dtype).max
+    assert out.block == (1, 128)
+    assert_within(
+        out.scales, largest(expected).clamp(min=1e-4) / top, (largest(slack) + largest(expected) * 1e-6 + 1e-9) / top
+    )
+    scales = out.scales.double().repeat_interleave(128, -1)[..., : expected.shape[-1]]
+    assert_within(
+        exact(out), expected, rounding_bound((expected.abs() + slack) / scales, out.values.dtype) * scales + slack
+    )
 
 
 def int32(values, device):

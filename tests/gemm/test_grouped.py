@@ -193,14 +193,15 @@ def test_128_fp8_groups_with_fewer_tiles_each_than_sms(device, listed):
     assert_along_k(out, a, b.mT, ends)
 
 
-def test_fp8_groups_may_end_with_k_but_not_inside_a_block(device, monkeypatch):
-    monkeypatch.setenv("JITKERN_CHECK", "1")
-    a, b = operands(16, 16, 200, device=device, dtype=E4M3, blocks=((1, 128), (1, 128)))
-    out = jitkern.grouped_gemm(a, b, int32([128, 200, 200], device))
-    assert_along_k(out, a, b, [128, 200])
-    assert not out[2].any()
-    with pytest.raises(JitkernError, match=r"multiples of 128, but offsets\[1\] is 190"):
-        jitkern.grouped_gemm(a, b, int32([128, 190], device))
+@pytest.mark.parametrize("tile", ["block_m=64", "block_m=128,grouped_gemm.cluster_m=2", "block_m=192", "block_m=256"])
+def test_fp8_groups_along_k_may_meet_inside_a_block(device, monkeypatch, tile):
+    monkeypatch.setenv("JITKERN_KERNEL", f"grouped_gemm=wide,grouped_gemm.{tile}")
+    a, b = operands(200, 72, 1100, device=device, dtype=E4M3, blocks=((1, 128), (1, 128)))
+    ends = [3, 3, 4, 128, 190, 900, 1024, 1090]
+    a.values[:, 1090:], b.values[1090:], b.values[3] = torch.nan, torch.nan, torch.nan  # the last is a whole group
+    out = jitkern.grouped_gemm(a, b, int32(ends, device), out_dtype=F32)
+    for group, (begin, end) in enumerate(pairwise([0, *ends])):
+        assert_product(out[group], exact(a)[:, begin:end], exact(b)[begin:end], fp8=True)
 
 
 def test_a_batch_without_depth_leaves_the_accumulator(device):

@@ -24,6 +24,7 @@ HOST_SUITES = {
     "backward_shapes": attention_backward.other_shapes,
     "determinism": attention_backward.determinism,
     "decode_shapes": decode.other_shapes,
+    "decode_host": decode.warm_calls,
 }
 
 

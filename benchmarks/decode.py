@@ -10,10 +10,12 @@ import jitkern
 from benchmarks import timing
 from benchmarks.case import Case, Trial, check_close
 from benchmarks.host import Figures
+from jitkern.compat.flash_attn_interface import flash_attn_with_kvcache
 from jitkern.reference import paged as reference
 from jitkern.runtime.integers import ceil_div
 
 _SAMPLED_TOKENS = 16
+_LAYERS, _STEPS = 32, 100
 _LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128}
 _MLA = {"lengths": [[128, 4096]], "kv_heads": 1, "dim": 576, "page": 64}
 _FP8 = {"cache_dtype": torch.float8_e4m3fn}
@@ -89,6 +91,25 @@ def other_shapes() -> Figures:
     for sizes in PREFILL_SHAPES:
         times = _time(prefill(*sizes))
         yield f"prefill {sizes} (µs)", {**times, "ratio": times["unpaged"] / times["paged"]}
+
+
+def warm_calls() -> Figures:
+    """Host microseconds per call. A server meets a new table width or batch size once in a step of many layers."""
+    q, k, v, lengths, table = decode([[16, 1024]], 32, 8, 128, 16).inputs(torch.device("cuda"))
+    call = partial(jitkern.paged_attention, q, k, v, lengths - 1, causal=True)
+    new = {name: torch.randn_like(q[:, :, : k.shape[2]]) for name in ("new_k", "new_v")}
+    calls = {
+        "plain": partial(call, table),
+        "appending": partial(call, table, **new),
+        "flash_attn_with_kvcache": partial(flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths, page_table=table),
+    }
+    yield "warm call (µs)", timing.time_on_host({name: [[one] * _LAYERS] * _STEPS for name, one in calls.items()})
+    wider = [partial(call, torch.nn.functional.pad(table, (0, 1 + step))) for step in range(2 * _STEPS)]
+    steps = {
+        "first layer": [[one] for one in wider[::2]],
+        f"{_LAYERS} layers": [[one] * _LAYERS for one in wider[1::2]],
+    }
+    yield "table width never seen before (µs)", timing.time_on_host(steps)
 
 
 def prefill(batch: int, tokens: int, keys: int, heads: int, kv_heads: int, dim: int, page: int) -> dict[str, Case]:

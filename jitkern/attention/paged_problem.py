@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 from jitkern.attention.mask import Band, band
-from jitkern.attention.problem import DTYPES, MAX_DIM, MAX_ROWS, Options
+from jitkern.attention.problem import DTYPES, MAX_DIM, MAX_ROWS, Options, result_shapes
 from jitkern.attention.softmax import Scaling, Score, scaling
 from jitkern.errors import JitkernError
-from jitkern.runtime.arguments import check_tensor, check_writable
+from jitkern.runtime.arguments import check_shape, check_tensor, check_writable
 from jitkern.runtime.checks import check_offsets, check_range
 from jitkern.runtime.integers import INT32_MAX, check_limit
 
@@ -94,15 +94,11 @@ class PagedProblem(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self._batch, self.q_rows, self.heads, self.variant.v_dim)
+        return result_shapes(self)[0]
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
-        return (*self._batch, self.heads, self.q_rows)
-
-    @property
-    def _batch(self) -> tuple[int, ...]:
-        return () if self.packed else (self.sequences,)
+        return result_shapes(self)[1]
 
 
 def describe_paged(given: Tensors, out: Tensor | None, options: Options) -> PagedProblem:
@@ -177,24 +173,29 @@ def _check_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
 
 def _check_caches(given: Tensors) -> tuple[int, int, int, int]:
     q, k, v = given[:3]
+    check_tensor("k_cache", k, (q.dtype, *FP8_DTYPES), q.device)
+    check_tensor("v_cache", v, (k.dtype,), q.device)
     for name, cache in ("k_cache", k), ("v_cache", v):
-        check_tensor(name, cache, (q.dtype, *FP8_DTYPES), q.device)
         _check_rank(name, cache, 4, "[pages, page_size, kv_heads, dim] or [batch, capacity, kv_heads, dim]")
     (pages, page_size, kv_heads, _), (heads, dim), v_dim = k.shape, q.shape[-2:], v.shape[-1]
-    check_tensor("k_cache", k, (k.dtype,), shape=(pages, page_size, kv_heads, dim))
-    check_tensor("v_cache", v, (k.dtype,), shape=(pages, page_size, kv_heads, v_dim))
+    check_shape("k_cache", k.shape, (pages, page_size, kv_heads, dim))
+    check_shape("v_cache", v.shape, (pages, page_size, kv_heads, v_dim))
     if not kv_heads or heads % kv_heads:
         raise JitkernError(f"q's heads must be a multiple of k_cache's, got {heads} and {kv_heads}")
     if (dim, v_dim) == LATENT_DIMS:
-        if v.data_ptr() != k.data_ptr() or any(
-            size > 1 and own != other for size, own, other in zip(v.shape, v.stride(), k.stride(), strict=True)
-        ):
-            raise JitkernError(f"with keys of {dim} columns, v_cache must be the view k_cache[..., :{v_dim}]")
+        check_latent_view(k, v)
     elif not (0 < dim <= MAX_DIM and 0 < v_dim <= MAX_DIM):
         raise JitkernError(
             f"the head dims of q and v_cache must be between 1 and {MAX_DIM}, or {LATENT_DIMS}, got {(dim, v_dim)}"
         )
     return pages, page_size, kv_heads, v_dim
+
+
+def check_latent_view(k: Tensor, v: Tensor) -> None:
+    if v.data_ptr() != k.data_ptr() or any(
+        size > 1 and own != other for size, own, other in zip(v.shape, v.stride(), k.stride(), strict=True)
+    ):
+        raise JitkernError(f"with keys of {k.shape[-1]} columns, v_cache must be the view k_cache[..., :{v.shape[-1]}]")
 
 
 def _count_packed(offsets: Tensor, device: torch.device) -> int:
@@ -240,7 +241,7 @@ def _check_new(given: Tensors, sequences: int, latent: bool) -> int:
         check_tensor("cu_seqlens_new", given.new_offsets, (torch.int32,), q.device, (sequences + 1,))
     rows = q.shape[0] if given.cu_seqlens_new is None and q.dim() == 3 else new_k.shape[-3]
     outer = (*batch[: new_k.dim() - 3], rows)
-    check_tensor("new_k", new_k, (new_k.dtype,), shape=(*outer, *k.shape[2:]))
+    check_shape("new_k", new_k.shape, (*outer, *k.shape[2:]))
     check_writable("k_cache", k)
     if not latent:
         check_tensor("new_v", given.new_v, (new_k.dtype,), q.device, (*outer, *v.shape[2:]))

@@ -69,15 +69,17 @@ class Problem(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self._batch, self.q_rows, self.heads, self.variant.v_dim)
+        return result_shapes(self)[0]
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
-        return (*self._batch, self.heads, self.q_rows)
+        return result_shapes(self)[1]
 
-    @property
-    def _batch(self) -> tuple[int, ...]:
-        return () if self.packed else (self.sequences,)
+
+def result_shapes(problem: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of the output and the LSE, for a plain or a paged problem."""
+    batch, rows, heads = () if problem.packed else (problem.sequences,), problem.q_rows, problem.heads
+    return (*batch, rows, heads, problem.variant.v_dim), (*batch, heads, rows)
 
 
 def describe(

@@ -11,7 +11,7 @@ import torch
 from jitkern.attention.api import attention
 from jitkern.attention.paged import paged_attention
 from jitkern.compat.flash_attn_common import Tensor, refuse, unpack
-from jitkern.compat.flash_attn_kvcache import Rotary, attend_cache
+from jitkern.compat.flash_attn_kvcache import cache_attention
 from jitkern.runtime.arguments import check_tensor
 
 
@@ -170,15 +170,14 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Appends k and v to the caches in place, and returns `out` or `(out, lse)`. Pages may have any size."""
-    refuse(alibi_slopes=alibi_slopes)
-    result = attend_cache(
+    if alibi_slopes is not None:
+        refuse(alibi_slopes=alibi_slopes)
+    result = cache_attention(cache_seqlens, cache_batch_idx, None, rotary_cos, rotary_sin, rotary_interleaved)(
         q,
         k_cache,
         v_cache,
         cache_seqlens,
-        cache_batch_idx,
         block_table,
-        Rotary(rotary_cos, rotary_sin, rotary_interleaved),
         new_k=k,
         new_v=v,
         k_starts=cache_leftpad,

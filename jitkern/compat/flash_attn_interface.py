@@ -13,7 +13,7 @@ from jitkern.attention.merge import merge_attention
 from jitkern.attention.paged_problem import FP8_DTYPES
 from jitkern.attention.problem import DTYPES
 from jitkern.compat.flash_attn_common import Tensor, refuse, unpack
-from jitkern.compat.flash_attn_kvcache import Rotary, attend_cache
+from jitkern.compat.flash_attn_kvcache import cache_attention
 from jitkern.errors import JitkernError
 from jitkern.runtime.arguments import check_tensor
 
@@ -178,22 +178,21 @@ def flash_attn_with_kvcache(
 
     `sinks` and `out` are SGLang's additions. As in FlashAttention-3, descales apply only to FP8 tensors.
     """
-    refuse(attention_chunk=attention_chunk)
+    if attention_chunk:
+        refuse(attention_chunk=attention_chunk)
     if k_cache.dtype not in FP8_DTYPES:
         k_descale = v_descale = None
     elif q.dtype in FP8_DTYPES:
         q, qv = q.bfloat16(), None if qv is None else qv.bfloat16()
         if q_descale is not None:
             k_descale = q_descale if k_descale is None else q_descale * k_descale
-    result = attend_cache(
+    rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
+    result = cache_attention(cache_seqlens, cache_batch_idx, qv, *rotary)(
         q,
         k_cache,
         v_cache,
         cache_seqlens,
-        cache_batch_idx,
         page_table,
-        Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
-        qv,
         new_k=k,
         new_v=v,
         cu_seqlens_q=cu_seqlens_q,

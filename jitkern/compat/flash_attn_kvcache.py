@@ -1,5 +1,7 @@
 """What `flash_attn_with_kvcache` does in both versions before it is `paged_attention`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,21 +23,35 @@ class Rotary(NamedTuple):
     cos: Any
     sin: Any
     interleaved: bool
-    starts: Tensor | None = None
+    starts: Tensor | None
 
 
-def attend_cache(
+def cache_attention(
+    cache_seqlens: object,
+    cache_batch_idx: Tensor | None,
+    qv: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    starts: Tensor | None = None,
+) -> Callable[..., Any]:
+    """`paged_attention` itself if none of these needs work, or else a function that takes the same arguments."""
+    if cache_batch_idx is qv is cos is sin is None and isinstance(cache_seqlens, Tensor):
+        return paged_attention
+    return partial(_adapt, cache_batch_idx, Rotary(cos, sin, interleaved, starts), qv)
+
+
+def _adapt(
+    cache_batch_idx: Tensor | None,
+    rotary: Rotary,
+    qv: Tensor | None,
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
     cache_seqlens: int | Tensor | None,
-    cache_batch_idx: Tensor | None,
     table: Tensor | None,
-    rotary: Rotary,
-    qv: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """`options` are those of `paged_attention`."""
     offsets, new_k = options.get("cu_seqlens_q"), options["new_k"]
     if cache_batch_idx is not None:
         if check_tensor("cache_batch_idx", cache_batch_idx, (torch.int32,), q.device).dim() != 1:

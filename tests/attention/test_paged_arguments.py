@@ -9,7 +9,7 @@ import jitkern
 from jitkern.runtime.compiler import compile_source
 from tests.attention.oracle import assert_right, integers
 from tests.attention.paged_oracle import cached, check, fresh
-from tests.support import assert_guards_intact, poisoned, randn
+from tests.support import assert_guards_intact, guarded, poisoned, randn
 
 E4M3 = torch.float8_e4m3fn
 
@@ -84,9 +84,11 @@ def test_what_only_the_reference_can_do(device):
         jitkern.paged_attention(**call | {"q": call["q"].clone().requires_grad_()})
 
 
-def test_addresses_are_checked_on_warm_calls(device):
+@pytest.mark.parametrize("repeats", [0, 1, 3])
+def test_addresses_are_checked_on_cold_and_warm_calls(device, repeats):
     call = cached(device, [3], room=1)
-    check(call, **fresh(call), out=torch.empty_like(call["q"]))
+    for _ in range(repeats):
+        check(call, **fresh(call), out=torch.empty_like(call["q"]))
     with pytest.raises(jitkern.JitkernError, match="out must not share memory with q"):
         check(call, **fresh(call), out=call["q"])
     with pytest.raises(jitkern.JitkernError, match="k_cache must not share memory with new_k"):
@@ -94,9 +96,32 @@ def test_addresses_are_checked_on_warm_calls(device):
     with pytest.raises(jitkern.JitkernError, match="k_cache must not share memory with v_cache"):
         check(call | {"v_cache": call["k_cache"]}, **fresh(call), out=torch.empty_like(call["q"]))
     call = cached(device, [3], heads=16, kv_heads=1, dim=576)
-    check(call)
+    for _ in range(repeats):
+        check(call)
     with pytest.raises(jitkern.JitkernError, match=r"must be the view k_cache\[..., :512\]"):
         check(call | {"v_cache": call["k_cache"].clone()[..., :512]})
+
+
+def test_a_repeated_call_notices_what_changed(device):
+    call = cached(device, [40, 3], room=1, cache_dtype=E4M3)
+    scale = torch.full((), 0.5, device=device)
+    call |= {"k_scale": scale, "v_scale": scale}
+    for name, changed in (
+        ("q", guarded(call["q"], offset=1)),
+        ("q", guarded(call["q"], strides=(64, 64, 128, 1))),
+        ("page_table", guarded(call["page_table"], strides=(9, 1))),
+        ("v_scale", torch.rand(2, device=device)),
+        ("k_scale", None),
+    ):
+        for _ in range(3):
+            check(call)
+        check(call | {name: changed})
+    tracked = call | {"q": call["q"].clone().requires_grad_()}
+    with torch.no_grad():
+        for _ in range(3):
+            check(tracked)
+    with pytest.raises(jitkern.JitkernError, match="no backward pass"):
+        check(tracked)
 
 
 def test_the_checking_mode_explains_values(device, monkeypatch):

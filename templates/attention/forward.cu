@@ -31,7 +31,8 @@ INLINE void attend(const Params& params, Shared shared, int group) {
     const auto pass_turn = [&] { if (WARPGROUPS > 1) named_arrive(1 + (group + 1) % WARPGROUPS, 256); };
 
     const auto issue_scores = [&] {
-        const QTile q = shared.q(group, q_slot.stage);
+        QTile q = shared.q(group, q_slot.stage);
+        if constexpr (PARTS == 2) q.address = shuffle(q.address, 0);  // opaque, or its descriptors would hold registers
         const KTile k = shared.k(k_slot.stage);
         shared.k_ring().wait_full(k_slot);
         take_turn();

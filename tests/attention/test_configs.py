@@ -75,9 +75,12 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits(dtype):
         (96, 4096, {"causal": True, "window": (1023, 0)}),
         (128, 4096, {"causal": True}),
         (256, 4096, {"causal": True, "softcap": 50.0}),
+        (256, 4096, {"softcap": 50.0, "dtype": torch.float32}),
     ],
 )
 def test_chosen_kernels_neither_spill_nor_serialise(dim, length, options):
-    kernel = jitkern.plan(jitkern.attention, *batched("meta", 64, length, length, 16, 8, dim), **options).kernels[-1]
+    options = {"dtype": torch.bfloat16, **options}
+    tensors = batched("meta", 64, length, length, 16, 8, dim, dtype=options.pop("dtype"))
+    kernel = jitkern.plan(jitkern.attention, *tensors, **options).kernels[-1]
     log = compile_source(kernel.name, kernel.source, kernel.headers).log
     assert "(C75" not in log and set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

@@ -133,7 +133,7 @@ def test_a_run_of_rows_becomes_one_span(device, groups, sizes, rows):
     ids, segments = contiguous_layout(groups, sizes)
     d = poisoned(len(ids[:rows]), 8, device=device)
     spans = find_spans(guarded(int32(ids[:rows], device)), d, 3, psum=False, zero_padding=False)
-    assert [tuple(span) for span in spans.tolist() if span[0] != span[1]] == segments
+    assert [tuple(span[:3]) for span in spans.tolist() if span[0] != span[1]] == segments
     assert d.isnan().all()
 
 
@@ -141,18 +141,22 @@ def test_a_run_of_rows_becomes_one_span(device, groups, sizes, rows):
 def test_only_padding_is_cleared(either_device, columns, pitch, dtype):
     ids = int32([1] * 125 + [-1] * 131 + [0] * 128 + [2, 2, -1], either_device)
     d = poisoned(len(ids), columns, dtype=dtype, strides=(pitch, 1), device=either_device)
-    find_spans(ids, d, 3, psum=False, zero_padding=True)
+    a, b = (torch.ones(*shape, 8, dtype=torch.bfloat16, device=either_device) for shape in ([len(ids)], [3, columns]))
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, ids)
     cleared = [125, 126, 127, 386]
-    assert d[cleared].count_nonzero() == 0 and d.isnan().all(1).sum() == len(ids) - len(cleared)
+    assert d[cleared].count_nonzero() == 0 and d[128:256].isnan().all() and (d[ids >= 0] == 8).all()
     assert_guards_intact(d)
 
 
+@pytest.mark.parametrize("selection", ["grouped_gemm=wide,grouped_gemm.cluster_m=2", "grouped_gemm=skinny"])
 @pytest.mark.parametrize("psum", [False, True])
-def test_padding_of_many_groups_is_cleared(device, psum):
-    ids, segments = contiguous_layout(range(600), [group % 131 for group in range(600)])
-    d = poisoned(len(ids), 8, device=device)
-    find_spans(int32([end for _, end, _ in segments] if psum else ids, device), d, 600, psum, zero_padding=True)
-    assert torch.equal((d == 0).all(1).cpu(), int32(ids) < 0)
+def test_padding_of_many_groups_is_cleared(device, monkeypatch, psum, selection):
+    monkeypatch.setenv("JITKERN_KERNEL", selection)
+    ids, segments = contiguous_layout(range(150), [group % 131 for group in range(150)])
+    d, layout = poisoned(len(ids), 8, device=device), int32([end for _, end, _ in segments] if psum else ids, device)
+    a, b = (torch.ones(*shape, 8, dtype=torch.bfloat16, device=device) for shape in ([len(ids)], [150, 8]))
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, layout, use_psum_layout=psum)
+    assert torch.equal(d.cpu(), (8 * (int32(ids) >= 0))[:, None].expand(-1, 8).bfloat16())
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, overload
 import torch
 
 from jitkern.errors import JitkernError, refuse_gradients
-from jitkern.fp8 import Fp8
+from jitkern.fp8 import FP8_TYPES, Fp8
 from jitkern.gemm.call import Call, KernelCall, Product, by_slot, matrix_signature, reference_call
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import rounded
@@ -74,7 +74,8 @@ def grouped_gemm(  # type: ignore[misc]
     """Many products in one launch. Tables are int32 tensors on the device.
 
     - a [ΣM, K], b [G, K, N], with end `offsets` along M. Rows past the last offset come back zero.
-    - The same with `spans` [S, 3] of (first row, end row, group). Rows outside them are left untouched.
+    - The same with `spans` [S, 3] of (first row, end row, group). Rows outside them are left untouched,
+      but a fourth column has the rows from a non-empty span's end up to it set to zero.
     - a [G, M, K], b [G, K, N], with `counts` valid rows each. The other rows are left untouched.
     - a [M, ΣK], b [ΣK, N], with end `offsets` along K; the result is [G, M, N].
     - Lists of independent problems; the result is a list, or `out` if that is one [G, M, N] tensor.
@@ -196,6 +197,7 @@ def _check_tables(problem: Problem, table: torch.Tensor, rows: torch.Tensor | No
             check_range("counts", table, 0, problem.m)
         case Grouping.spans:
             check_range("spans", table[:, :2], 0, problem.m)
+            check_range("the padded ends of spans", table[:, 3:], 0, problem.m)
             check_range("the groups of spans", table[:, 2] * (table[:, 1] > table[:, 0]), 0, problem.b.batches - 1)
 
 
@@ -230,12 +232,13 @@ def _validate(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, option
     groups = right.batch_shape[0] if right.batch_shape else 0
     if left.batch_shape not in ((), (groups,)):
         raise JitkernError(f"a must have {groups} groups like b, got {left.batch_shape[0]}")
-    entries = groups
+    entries, width = groups, 3
     if name is not None:
         table = check_tensor(name, table, (torch.int32,), left.device)
         if along_k or grouping == Grouping.spans:
             entries = len(table) if table.dim() else 0
-        check_tensor(name, table, (torch.int32,), shape=(entries, 3) if grouping == Grouping.spans else (entries,))
+        width = 4 if table.shape[1:] == (4,) and out_dtype not in FP8_TYPES else 3
+        check_tensor(name, table, (torch.int32,), shape=(entries, width) if grouping == Grouping.spans else (entries,))
     if along_k:
         groups = entries
     elif along_m and groups == 0 and m:
@@ -280,6 +283,7 @@ def _validate(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, option
         epilogue.bias_strides,
         0 if rows is None else left.extent,
         output.scales_stride,
+        width,
     )
     return Product(problem, left, right, output)
 

@@ -51,6 +51,7 @@ class Common(NamedTuple):
     out_scales_stride: Int64
     source_pitch: Int64
     source_rows: Int32
+    span_width: Int32
     groups: Int32
     a_batches: Int32
     b_batches: Int32
@@ -149,6 +150,7 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
         first.out_scales_stride,
         first.a.pitch * first.traits.a.dtype.itemsize,
         first.source_rows,
+        first.span_width,
         len(problems) if listed else first.groups,
         a.batches,
         b.batches,

@@ -99,6 +99,7 @@ class Problem(NamedTuple):
     bias: tuple[int, int] = (0, 0)  # strides along N and between groups
     source_rows: int = 0  # of a, if it is gathered
     out_scales_stride: int = 0
+    span_width: int = 3
 
     def __str__(self) -> str:
         traits = self.traits

@@ -79,10 +79,11 @@ def grouped_gemm(
         gemm(a, b, out, bias=own, activation=activation, gate=gate, accumulate=accumulate)
 
     if spans is not None:
-        for begin, end, group in spans.tolist():
-            if 0 <= group < len(right):
-                span = slice(max(begin, 0), max(end, 0))
+        for begin, end, group, *padded in spans.tolist():
+            if 0 <= group < len(right) and end > max(begin, 0):
+                span = slice(max(begin, 0), end)
                 product(group, left[span], right[group], out[span])
+                out[end : max([end, *padded])] = 0
     elif offsets is not None:
         ends = [0, *offsets.clamp(min=0).tolist()]
         for group, (begin, end) in enumerate(pairwise(ends)):

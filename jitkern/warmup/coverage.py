@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -57,7 +56,7 @@ def kernels_of(shape: Shape, most_tokens: int, sms: int) -> list[Kernel]:
     with planning_for(shape, sms):
         kernels = dict.fromkeys(shape.kernels(most_tokens))
     if isinstance(shape, GroupedGemm) and shape.form == "spans":  # DeepGEMM's interface finds the spans first
-        kernels |= {spans_kernel(*options): None for options in product((False, True), repeat=2)}
+        kernels |= {spans_kernel(psum): None for psum in (False, True)}
     return list(kernels)
 
 

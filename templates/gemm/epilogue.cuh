@@ -86,6 +86,22 @@ struct Output {
     }
 };
 
+// Within the product, these stores overlap its loads. A kernel before it would take half as long again.
+INLINE void clear_padding(const Params& p, const Work& tile) {
+    constexpr bool VECTORS = OUT_DENSE && OUT_TRANSPOSED == SWAPPED;
+    constexpr int FEATURES = SWAPPED ? ROWS : COLUMNS, WIDTH = VECTORS ? sizeof(Words4) / sizeof(Out) : 1;
+    const Shape& shape = p.shape[0];
+#pragma unroll 1
+    for (int token = tile.padding.begin; token < tile.padding.end; token += tile.padding_step) {
+        Out* const first = p.out[0] + token * (SWAPPED ? shape.out_column_stride : shape.out_row_stride);
+#pragma unroll 1
+        for (int i = thread_index() % (128 * TEAM) * WIDTH; i < FEATURES; i += 128 * TEAM * WIDTH) {
+            if constexpr (VECTORS) store_global(reinterpret_cast<Words4*>(first + i), Words4{});
+            else store_global(first + i * (SWAPPED ? shape.out_row_stride : shape.out_column_stride), Out{});
+        }
+    }
+}
+
 INLINE void for_each_four(auto body) {
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab)

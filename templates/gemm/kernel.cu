@@ -103,6 +103,7 @@ INLINE void consume(const Params& p, Shared shared, Seat seat) {
             slot.skip(tile.steps());
             continue;
         }
+        if constexpr (GROUPING == Grouping::spans && !QUANTIZED) clear_padding(p, tile);
         if (TEAM > 1 && SPLIT == 1 && tile.rows.size() <= seat.slab_row(0)) {
             sit_out(tile.steps(), shared, slot);
             continue;

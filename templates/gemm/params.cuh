@@ -14,6 +14,7 @@ struct Common {
     i64 out_scales_stride;     // for an output in FP8, from one block of columns to the next
     i64 source_pitch;          // with GATHERED, the bytes from one row of `source` to the next
     int source_rows;
+    int span_width;            // 4 where spans also say how far to clear
     int groups;                // batch entries, groups, spans or listed problems
     int a_batches, b_batches;  // 1 where all groups share the operand
     int band;                  // rows of patches that are taken column by column

@@ -15,6 +15,8 @@ struct Work {
     int bias_group;  // -1 for none
     int foreign;     // leading columns of K that are another group's, where FP8 groups meet inside a step
     bool weights_read_once;
+    Range padding;     // tokens after a span, of which its tiles each clear a share:
+    int padding_step;  // one in this many
 
     INLINE int steps() const { return ceil_div(depth.size(), BLOCK_K); }
 };
@@ -46,9 +48,11 @@ template <bool UNIFORM = true> INLINE Work group_work(const Params& p, int group
         tokens = clamped(group ? table(group - 1) : 0, rest ? tokens.end : table(group), tokens.end);
         if (rest) work.depth.end = 0;
     } else if constexpr (GROUPING == Grouping::spans) {
-        batch = table(3 * group + 2);
+        const int span = p.common.span_width * group, most = tokens.end;
+        batch = table(span + 2);
         const bool known = u32(batch) < u32(SWAPPED ? p.common.a_batches : p.common.b_batches);
-        tokens = clamped(table(3 * group), known ? table(3 * group + 1) : 0, tokens.end);
+        tokens = clamped(table(span), known ? table(span + 1) : 0, most);
+        work.padding = clamped(tokens.end, p.common.span_width > 3 ? table(span + 3) : 0, most);
     } else if constexpr (GROUPING == Grouping::counts) {
         tokens = clamped(0, table(group), tokens.end);
     } else if constexpr (GROUPING == Grouping::depth) {
@@ -96,6 +100,7 @@ INLINE Work tile_of(Work work, u32 index, u32 band_rows) {
     const u32 row = band * band_rows + within % height,
               column = band % 2 ? across - 1 - within / height : within / height;
     work.weights_read_once = (SWAPPED ? across : down) == 1;
+    work.padding.begin += index * CLUSTER + rank, work.padding_step = down * across * CLUSTER;
     work.rows.begin += (row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M;
     if constexpr (WIDTH_STEP < BLOCK_N) {
         // Tiles of equal width: a sliver would wait on its weights with nothing to compute.

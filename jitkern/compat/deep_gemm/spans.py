@@ -1,4 +1,4 @@
-"""DeepGEMM's contiguous layouts as the spans that grouped_gemm takes: rows of (first row, end row, group)."""
+"""DeepGEMM's contiguous layouts as the spans that grouped_gemm takes: first row, end row, group, padded end."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,101 +8,84 @@ import torch
 
 from jitkern.errors import JitkernError
 from jitkern.gemm.operands import OUT_TYPES
-from jitkern.runtime.arguments import check_tensor, check_writable, is_aligned
+from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.checks import check_offsets, check_range
 from jitkern.runtime.device import resolve
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.launch import Launch, bind
 from jitkern.runtime.memo import Memo, signature
-from jitkern.runtime.parameters import Int32, Int64, Parameters
+from jitkern.runtime.parameters import Int32, Parameters
 from jitkern.runtime.settings import settings, warm_key
 
 # Every group starts on a multiple of this many rows: a "section".
 ALIGNMENT = 128
 
-# An overlapped launch can pack small blocks onto a few SMs, which then clear the padding alone.
-_THREADS = 1024
+_WARPS = 4
 
-_prepared: Memo[Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = Memo()
+_prepared: Memo[Callable[[torch.Tensor], torch.Tensor]] = Memo()
 
 
 class _Sizes(NamedTuple):
-    row_stride: Int64
-    row_units: Int32
     rows: Int32
     span_count: Int32
+    clears: Int32
 
 
 def find_spans(layout: torch.Tensor, d: torch.Tensor, groups: int, psum: bool, zero_padding: bool) -> torch.Tensor:
     """`layout` holds a group or -1 for each row of d, or with `psum` each group's end.
 
-    `zero_padding` also clears d from each span's end to the end of that section.
+    With `zero_padding`, each span's padded end is that of its last section, up to which the product clears d.
     """
     key = (signature(layout), signature(d), groups, psum, zero_padding, warm_key())
     prepared = _prepared.get(key) or _prepared.remember(key, _prepare(layout, d, groups, psum, zero_padding))
-    return prepared(layout, d)
+    return prepared(layout)
 
 
 @cache
-def spans_kernel(psum: bool, vectors: bool) -> Kernel:
-    constants = {"PSUM": psum, "VECTORS": vectors, "SECTION": ALIGNMENT}
-    return Kernel("deep_gemm_spans", "gemm/spans.cu", constants, Parameters(0, 3, (_Sizes,)), _THREADS)
+def spans_kernel(psum: bool) -> Kernel:
+    constants = {"PSUM": psum, "SECTION": ALIGNMENT}
+    return Kernel("deep_gemm_spans", "gemm/spans.cu", constants, Parameters(0, 2, (_Sizes,)), 32 * _WARPS)
 
 
 def _prepare(
     layout: torch.Tensor, d: torch.Tensor, groups: int, psum: bool, zero_padding: bool
-) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+) -> Callable[[torch.Tensor], torch.Tensor]:
     if check_tensor("d", d, OUT_TYPES).dim() != 2 or (d.stride(1) != 1 and d.shape[1] > 1):
         raise JitkernError(f"d must be a row-major matrix, got shape {list(d.shape)}, strides {d.stride()}")
-    check_writable("d", d)
     rows, where = check_limit("the number of rows of d", len(d), INT32_MAX - 2 * ALIGNMENT), d.device
     if not check_tensor("grouped_layout", layout, (torch.int32,), where, (groups if psum else rows,)).is_contiguous():
         raise JitkernError(f"grouped_layout must be contiguous, got strides {layout.stride()}")
-    count = groups if psum else ceil_div(rows, ALIGNMENT)
-    device, target = resolve("grouped_gemm", where)
-    launch = bind(_launch(d, count, psum, zero_padding, target.sms), device) if device and count else None
-    check = settings().check
+    count, (device, _) = groups if psum else ceil_div(rows, ALIGNMENT), resolve("grouped_gemm", where)
+    planned = Launch(
+        spans_kernel(psum), ceil_div(count, _WARPS), (0, 1), (), (_Sizes(rows, count, bool(zero_padding)),)
+    )
+    launch, check = bind(planned, device) if device and count else None, settings().check
 
-    def run(layout: torch.Tensor, d: torch.Tensor) -> torch.Tensor:
+    def run(layout: torch.Tensor) -> torch.Tensor:
         if check:
             _explain(layout, rows, groups, psum)
         if launch is None:
-            return _with_torch(layout, d, psum, zero_padding)
-        spans = torch.empty((count, 3), dtype=torch.int32, device=where)
-        launch((layout.data_ptr(), spans.data_ptr(), d.data_ptr()))
+            return _with_torch(layout, rows, psum, zero_padding)
+        spans = torch.empty((count, 4), dtype=torch.int32, device=where)
+        launch((layout.data_ptr(), spans.data_ptr()))
         return spans
 
     return run
 
 
-def _launch(d: torch.Tensor, count: int, psum: bool, zero_padding: bool, sms: int) -> Launch:
-    row_bytes, stride_bytes = d.shape[1] * d.itemsize, d.stride(0) * d.itemsize
-    vectors = is_aligned(d) and row_bytes % 16 == stride_bytes % 16 == 0
-    unit, cleared = 16 if vectors else 2, row_bytes if zero_padding else 0
-    sizes = _Sizes(stride_bytes // unit, cleared // unit, len(d), count)
-    # A warp takes a span, and a thread takes a row that may be padding.
-    items, per_block = (count * ALIGNMENT, _THREADS) if zero_padding else (count, _THREADS // 32)
-    blocks = max(min(items, sms - 1), ceil_div(items, per_block)) | 1  # odd, or some would get only sections' ends
-    return Launch(spans_kernel(psum, vectors), blocks, (0, 1, 2), (), (sizes,))
-
-
-def _with_torch(layout: torch.Tensor, d: torch.Tensor, psum: bool, zero_padding: bool) -> torch.Tensor:
+def _with_torch(layout: torch.Tensor, rows: int, psum: bool, zero_padding: bool) -> torch.Tensor:
     """The same rows and groups as the kernel gives, though a run of sections is not joined into one span."""
-    rows = len(d)
     if psum:
         end = layout.clamp(0, rows)
         first = _section_end(torch.cat([end.new_zeros(1), end])[:-1], rows)
-        end, group = end.maximum(first), torch.arange(len(layout), device=d.device)
+        end, group = end.maximum(first), torch.arange(len(layout), device=layout.device)
     else:
         sections = _sections(layout)
-        first, group = torch.arange(0, rows, ALIGNMENT, device=d.device), sections[:, 0]
+        first, group = torch.arange(0, rows, ALIGNMENT, device=layout.device), sections[:, 0]
         real = (sections >= 0) & (group >= 0)[:, None]
-        end = first + (real * torch.arange(1, ALIGNMENT + 1, device=d.device)).amax(1)
-    if zero_padding:
-        row = torch.arange(rows, device=d.device)[:, None]
-        d.masked_fill_(((row >= end) & (row < _section_end(end, rows))).any(1, keepdim=True), 0)
-    return torch.stack([first, end, group], 1).int()
+        end = first + (real * torch.arange(1, ALIGNMENT + 1, device=layout.device)).amax(1)
+    return torch.stack([first, end, group, _section_end(end, rows) if zero_padding else end], 1).int()
 
 
 def _explain(layout: torch.Tensor, rows: int, groups: int, psum: bool) -> None:

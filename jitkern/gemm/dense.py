@@ -17,6 +17,7 @@ from jitkern.gemm.mixed import needs_quantizing, plan_with_quantize, result_dtyp
 from jitkern.gemm.operands import Matrix, read_operands, read_output
 from jitkern.gemm.problem import Grouping, Load, Problem, Traits
 from jitkern.gemm.shortcut import Shortcut, shortcut_for
+from jitkern.operators import dispatch, intercepted, tracing
 from jitkern.quantize import quantize
 from jitkern.reference import gemm as reference
 from jitkern.runtime.device import resolve
@@ -47,13 +48,16 @@ def gemm(
     With `gate`, half of the columns are activated and scale the others: "halves" or "interleaved", the gate first.
     An FP8 `out_dtype` gives an `Fp8` with blocks of 1 x 128.
     """
-    try:
-        hint = (a.numel(), b.numel(), activation, gate, accumulate, out_dtype, bias is None, out is None, warm_key())
-        shortcut = _shortcuts.get(hint)
-    except (AttributeError, TypeError):  # a wrong argument, which validation explains
-        hint, shortcut = None, None
-    if shortcut is not None and (result := shortcut.attempt(a, b, bias, out)) is not None:
-        return result
+    if not tracing():
+        try:
+            hint = a.numel(), b.numel(), activation, gate, accumulate, out_dtype, bias is None, out is None, warm_key()
+            shortcut = _shortcuts.get(hint)
+        except (AttributeError, TypeError):  # a wrong argument, which validation explains
+            hint, shortcut = None, None
+        if shortcut is not None and (result := shortcut.attempt(a, b, bias, out)) is not None:
+            return result
+    if intercepted(a, b):
+        return dispatch("gemm", a, b, bias, activation, gate, out, accumulate, out_dtype)
 
     key = (matrix_signature(a), matrix_signature(b), signature(bias), signature(out), hint)
     try:

@@ -15,6 +15,7 @@ from jitkern.gemm.lists import listed_gemm, plan_listed
 from jitkern.gemm.mixed import needs_quantizing, plan_with_quantize, result_dtype
 from jitkern.gemm.operands import Matrix, Operand, read_operands, read_output
 from jitkern.gemm.problem import Grouping, Load, Order, Problem, Traits
+from jitkern.operators import dispatch, intercepted
 from jitkern.quantize import empty_result, quantize
 from jitkern.reference import gemm as reference
 from jitkern.runtime.arguments import check_tensor
@@ -88,6 +89,9 @@ def grouped_gemm(  # type: ignore[misc]
     if isinstance(a, list | tuple):
         _refuse_for_lists(rows=rows, bias=bias, activation=activation, gate=gate)
         return listed_gemm(a, b, out, accumulate, out_dtype)
+    if intercepted(a, b):
+        tables = (offsets, counts, spans, rows, expected_rows)
+        return dispatch("grouped_gemm", a, b, *tables, bias, activation, gate, out, accumulate, out_dtype)
     options = (name, expected_rows, activation, gate, accumulate, out_dtype)
     extras = bias is rows is None or (signature(bias), signature(rows))
     key = (matrix_signature(a), matrix_signature(b), signature(table), signature(out), extras, options, warm_key())

@@ -13,6 +13,7 @@ from jitkern.gemm.cost import choose, rounded
 from jitkern.gemm.launch import LIST_CAPACITY, describe_launch
 from jitkern.gemm.operands import OUT_TYPES, Copy, Matrix, Output, read_operands, read_output
 from jitkern.gemm.problem import Grouping, Load, Problem, Traits
+from jitkern.operators import dispatch, intercepted
 from jitkern.reference import gemm as reference
 from jitkern.runtime.arguments import check_disjoint, check_tensor, span
 from jitkern.runtime.device import Target, resolve
@@ -58,6 +59,9 @@ def listed_gemm(a: Sequence[Matrix], b: Any, out: Any, accumulate: bool, out_dty
     outs = _outputs(a, b, out)
     if not a:
         return [] if out is None else out
+    if intercepted(a[0], b[0]):
+        products = dispatch("listed_gemm", a, b, outs, accumulate, out_dtype)
+        return products if out is None else out
     signatures = (*map(matrix_signature, a), *map(matrix_signature, b), *map(signature, outs or ()))
     key = (signatures, len(a), accumulate, out_dtype, warm_key())
     try:

@@ -14,6 +14,7 @@ from jitkern.gemm.epilogue import check_gating
 from jitkern.gemm.operands import HALF_TYPES, OUT_TYPES, Matrix
 from jitkern.moe.combine import plan_combine, prepare_combine
 from jitkern.moe.routing import empty_routing, plan_route, prepare_route
+from jitkern.operators import dispatch, intercepted
 from jitkern.quantize import empty_result
 from jitkern.reference import moe as reference
 from jitkern.runtime.arguments import check_tensor
@@ -68,6 +69,9 @@ def moe(
     `expected_rows`, an expert's typical number of tokens, is a hint for calls that skip most ids.
     """
     tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
+    if intercepted(x, gate_up, down):
+        given = (activation, gate, gate_up_bias, down_bias, expected_rows)
+        return dispatch("moe", *tensors[:5], *given)  # type: ignore[no-any-return]
     key = (*map(matrix_signature, tensors), activation, gate, expected_rows, warm_key())
     try:
         call = _calls[key]

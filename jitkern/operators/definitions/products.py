@@ -1,4 +1,4 @@
-"""The operators of gemm and grouped_gemm."""
+"""The operators of gemm, grouped_gemm and moe."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,32 +6,41 @@ from typing import Any
 
 import torch
 
-from jitkern.fp8 import SCALE_BLOCK, Fp8
+from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Fp8
 from jitkern.gemm.autograd import differentiable_gemm
 from jitkern.gemm.dense import gemm
 from jitkern.gemm.grouped import grouped_gemm
 from jitkern.gemm.lists import listed_gemm
 from jitkern.gemm.operands import Matrix
+from jitkern.moe.api import moe
+from jitkern.operators.definitions.quantize import empty_fp8
 from jitkern.operators.operation import Operation, Tensor
 
 
-def _empty_product(a: Matrix, shape: Sequence[int], out_dtype: torch.dtype | None) -> Matrix:
-    dtype = out_dtype or (torch.bfloat16 if isinstance(a, Fp8) else a.dtype)
-    return (a.values if isinstance(a, Fp8) else a).new_empty(shape, dtype=dtype)
+def _empty_product(a: Matrix, rows: Sequence[int], b: Matrix, gate: str | None, dtype: torch.dtype | None) -> Matrix:
+    values, own_dtype = (a.values, torch.bfloat16) if isinstance(a, Fp8) else (a, a.dtype)
+    result = values.new_empty(*rows, b.shape[-1] // 2 if gate else b.shape[-1], dtype=dtype or own_dtype)
+    return empty_fp8(result, (1, SCALE_BLOCK), None, result.dtype, None) if dtype in FP8_TYPES else result
 
 
-def _gemm(a: Matrix, b: Matrix, out_dtype: torch.dtype | None) -> Matrix:
+def _gemm(a: Matrix, b: Matrix, gate: str | None, out_dtype: torch.dtype | None) -> Matrix:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return _empty_product(a, (*batch, *a.shape[-2:-1], b.shape[-1]), out_dtype)
+    return _empty_product(a, (*batch, *a.shape[-2:-1]), b, gate, out_dtype)
 
 
-def _grouped_gemm(a: Matrix, b: Matrix, offsets: Tensor | None, out_dtype: torch.dtype | None) -> Matrix:
+def _grouped_gemm(
+    a: Matrix, b: Matrix, offsets: Tensor | None, rows: Tensor | None, gate: str | None, out_dtype: torch.dtype | None
+) -> Matrix:
     groups = offsets.shape if offsets is not None and len(b.shape) == 2 else ()
-    return _empty_product(a, (*groups, *a.shape[:-1], b.shape[-1]), out_dtype)
+    return _empty_product(a, (*groups, *(a.shape[:-1] if rows is None else rows.shape)), b, gate, out_dtype)
 
 
 def _listed_gemm(a: Sequence[Matrix], b: Sequence[Matrix], out_dtype: torch.dtype | None) -> list[Matrix]:
-    return [_gemm(left, right, out_dtype) for left, right in zip(a, b, strict=True)]
+    return [_gemm(left, right, None, out_dtype) for left, right in zip(a, b, strict=True)]
+
+
+def _moe(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 _PRODUCT: dict[str, Any] = {"casts": ("a", "b"), "writes": {"out": ("out",)}}
@@ -44,3 +53,4 @@ Operation(
 Operation(
     listed_gemm, _listed_gemm, results=None, **_PRODUCT, types={"b": Sequence[Matrix], "out": Sequence[Tensor] | None}
 )
+Operation(moe, _moe, casts=("x", "gate_up", "down"))

@@ -21,6 +21,7 @@ from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.device import resolve
 from jitkern.runtime.memo import Memo
 from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import warm_key
 from jitkern.runtime.workspace import Workspace
@@ -119,6 +120,7 @@ def _prepare(block: Block, options: Options) -> Callable[..., Tensor]:
     _validate(block, options)
     if _is_empty(block):
         return lambda x, *_: x.new_zeros(x.shape)
+    record("moe", block, options)
     if resolve("moe", block.x.device)[0] is None:
         in_torch = partial(reference.moe, activation=options.activation, gate=options.gate)
         return lambda *tensors: in_torch(*tensors[:5], gate_up_bias=tensors[5], down_bias=tensors[6])

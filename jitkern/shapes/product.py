@@ -1,7 +1,7 @@
 """The shapes `gemm` and `grouped_gemm`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import torch
 
 from jitkern.errors import JitkernError
-from jitkern.fp8 import SCALE_BLOCK
+from jitkern.fp8 import SCALE_BLOCK, Fp8, scales_shape
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import microseconds, rounded
 from jitkern.gemm.dense import gemm
@@ -20,13 +20,16 @@ from jitkern.gemm.grouped import grouped_gemm
 from jitkern.gemm.launch import LIST_CAPACITY
 from jitkern.gemm.lists import validate_list
 from jitkern.gemm.operands import Matrix
-from jitkern.gemm.problem import Activation, Grouping, Load, Order, Problem, Traits
+from jitkern.gemm.problem import Activation, Gate, Grouping, Load, Order, Problem, Traits
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.record import DESCRIBERS
 from jitkern.runtime.tuned import SUBJECTS
 from jitkern.shapes.quantize import BLOCKS, BlockName, Quantize
 from jitkern.shapes.shape import Shape
 from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, META, FloatType, Tensors
+
+ActivationName = Literal["relu", "gelu", "gelu_tanh", "silu", "clamped_silu"]
+GateName = Literal["halves", "interleaved"]
 
 _B_BLOCKS = {"128x128": "128x128", "128x1": "1x128", "column": "row", "tensor": "tensor"}  # of b, and of b.mT
 _ORDERS: dict[Order, Any] = {Order.row_major: "rows", Order.column_major: "columns", Order.strided: "strided"}
@@ -36,7 +39,10 @@ _SECTION = 128  # DeepGEMM's layout pads each group to this many rows
 
 @dataclass(frozen=True, kw_only=True)
 class Product(Shape):
-    """a [m, k] times b [k, n]. In `layout`, "nt" is x @ w.T, "nn" x @ w, "tn" x.T @ w and "tt" x.T @ w.T."""
+    """a [m, k] times b [k, n]. In `layout`, "nt" is x @ w.T, "nn" x @ w, "tn" x.T @ w and "tt" x.T @ w.T.
+
+    With a `gate`, b has 2n columns.
+    """
 
     may_be_zero = ("k",)
 
@@ -48,9 +54,12 @@ class Product(Shape):
     layout: Literal["nt", "nn", "tn", "tt"] = "nt"
     a_scales: BlockName = "1x128"
     b_scales: Literal["128x128", "128x1", "column", "tensor"] = "128x128"
-    out: FloatType | None = None
+    out: Literal["bf16", "fp16", "fp32", "fp8", "e5m2"] | None = None
     out_layout: Literal["rows", "columns", "strided"] = "rows"
     accumulate: bool = False
+    bias: FloatType | None = None
+    activation: ActivationName | None = None
+    gate: GateName | None = None
 
     def __post_init__(self) -> None:
         if not self.scaled and (self.b_dtype, self.a_scales, self.b_scales) != (None, "1x128", "128x128"):
@@ -65,6 +74,14 @@ class Product(Shape):
         return self.dtype in ("fp8", "e5m2")
 
     @property
+    def b_columns(self) -> int:
+        return 2 * self.n if self.gate else self.n
+
+    @property
+    def quantizes(self) -> bool:
+        return self.out in ("fp8", "e5m2")
+
+    @property
     def tokens_along_k(self) -> bool:
         return self.b_scales == "128x1" if self.scaled else self.layout == "tn"
 
@@ -76,12 +93,11 @@ class Product(Shape):
         return replace(self, k=tokens) if self.tokens_along_k else replace(self, m=tokens)
 
     def variations(self, most_tokens: int) -> Iterator[Self]:
-        """Both ends of each bucket, since a count that is 1 or odd can change how a transposed tensor is read."""
-        first = 1
-        while first <= most_tokens:
-            last = rounded(first)
-            yield from map(self.with_tokens, dict.fromkeys((first, min(first + 1, last), last)))
-            first = last + 1
+        """A count that is 1 or odd can change how a transposed tensor is read, so then a bucket has three."""
+        plain = self.layout[0] == "n" and self.out_layout == "rows" and not self.tokens_along_k
+        for first, last in buckets(most_tokens):
+            counts = (last,) if plain and first > 1 else (first, min(first + 1, last), last)
+            yield from map(self.with_tokens, dict.fromkeys(counts))
 
     def configs(self, sms: int) -> Sequence[Config]:
         return list(self.estimates(sms))
@@ -101,7 +117,7 @@ class Product(Shape):
         """The products for the gradients of a and b: as autograd makes them, or in FP8 by DeepSeek-V3's recipe."""
         if self.tokens_along_k or not self.k:
             return
-        n, k, common = self.n, self.k, {"dtype": self.dtype, "sms": self.sms}
+        n, k, common = self.b_columns, self.k, {"dtype": self.dtype, "sms": self.sms}
         inputs: Any = {"m": self.m, "n": k, "k": n, **common, **along_m}
         weights: Any = {"m": n, "n": k, "k": self.m, **common, **along_k}
         if self.scaled:
@@ -131,7 +147,18 @@ class Product(Shape):
             return self._laid_out(tensors, letter, *(size or 8 for size in shape))[tuple(map(slice, shape))]
         return tensors.normal(self.dtype, *shape) if letter == "n" else tensors.normal(self.dtype, *_swapped(shape)).mT
 
-    def _out(self, tensors: Tensors, *shape: int) -> torch.Tensor:
+    def _epilogue(self, tensors: Tensors, *groups: int) -> dict[str, Any]:
+        return {
+            "bias": tensors.normal(self.bias, *groups, self.b_columns) if self.bias else None,
+            "activation": self.activation,
+            "gate": self.gate,
+            "accumulate": self.accumulate,
+            "out_dtype": DTYPES[self.out] if self.out and self.quantizes else None,
+        }
+
+    def _out(self, tensors: Tensors, *shape: int) -> Any:
+        if self.quantizes:
+            return None
         make = partial(tensors.normal if self.accumulate else tensors.poisoned, self.out or _usual_out(self.dtype))
         if self.out_layout == "strided":
             return make(*shape, 2)[..., 0]
@@ -144,8 +171,6 @@ class Gemm(Product):
 
     operation = "gemm"
 
-    bias: FloatType | None = None
-    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] | None = None
     batch: int = 1
     batched_b: bool = False
 
@@ -161,21 +186,30 @@ class Gemm(Product):
 
     def call(self, tensors: Tensors) -> partial[Any]:
         m, n, k, batch = self.m or 1, self.n, self.k or 0, (self.batch,) if self.batch > 1 else ()
-        a, b = self._a(tensors, *batch, m, k), self._b(tensors, *(batch if self.batched_b else ()), k, n)
+        b = self._b(tensors, *(batch if self.batched_b else ()), k, self.b_columns)
         # A gap after each matrix keeps them from being taken as one.
-        out = self._out(tensors, *batch, m + 8, n)[:, :m] if batch else self._out(tensors, m, n)
-        bias = tensors.normal(self.bias, n) if self.bias else None
-        return partial(gemm, a, b, bias=bias, activation=self.activation, out=out, accumulate=self.accumulate)
+        if batch and self.quantizes:
+            a, out = _first_rows(self._a(tensors, *batch, m + SCALE_BLOCK, k), m), None
+        else:
+            a = self._a(tensors, *batch, m, k)
+            out = self._out(tensors, *batch, m + 8, n)[:, :m] if batch else self._out(tensors, m, n)
+        return partial(gemm, a, b, out=out, **self._epilogue(tensors))
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedGemm(Product):
-    """The sizes are a typical group's."""
+    """The sizes are a typical group's. With `gathered`, a table names the rows of a."""
 
     operation = "grouped_gemm"
 
     groups: int
     form: Literal["offsets", "spans", "counts", "k_offsets", "list", "batch"] = "offsets"
+    gathered: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gathered and self.form not in ("offsets", "spans"):
+            raise JitkernError(f"gathered=1 needs form=offsets or form=spans, got form={self.form}")
 
     @property
     def tokens_along_k(self) -> bool:
@@ -184,9 +218,14 @@ class GroupedGemm(Product):
     def variations(self, most_tokens: int) -> Iterator[Self]:
         """A group may get every token."""
         yield from super().variations(most_tokens + _SECTION if self.form == "spans" else most_tokens)
+        fewer: Iterable[int] = ()
         if self.form == "list" and not self.tokens_along_k:  # problems without rows leave the list
-            for groups in range(1, min(self.groups, LIST_CAPACITY)):
-                yield from Product.variations(replace(self, groups=groups), most_tokens)
+            fewer = range(1, min(self.groups, LIST_CAPACITY))
+        elif self.form == "spans":  # few spans reach few groups, which are counted in powers of two
+            fewer = (1 << power for power in range((self.groups - 1).bit_length()))
+        for groups in fewer:
+            share = ceil_div(most_tokens, groups) + _SECTION if self.form == "spans" else most_tokens
+            yield from Product.variations(replace(self, groups=groups), share)
 
     def gradients(self) -> Iterator[Shape]:
         if self.form in ("offsets", "spans"):
@@ -207,9 +246,9 @@ class GroupedGemm(Product):
         return problems[0].traits, _list_load(problems)
 
     def call(self, tensors: Tensors) -> partial[Any]:
-        m, n, k, groups = self.m or 1, self.n, self.k or 0, self.groups
+        m, n, k, groups, columns = self.m or 1, self.n, self.k or 0, self.groups, self.b_columns
         a, b, out = (partial(make, tensors) for make in (self._a, self._b, self._out))
-        product: Any = partial(partial, grouped_gemm, accumulate=self.accumulate)
+        product: Any = partial(partial, grouped_gemm, **self._epilogue(tensors, groups))
         if self.form == "list":
             count = 1 if tensors.device.type == "meta" else groups  # a plan reads no addresses
             lists = [
@@ -218,21 +257,39 @@ class GroupedGemm(Product):
             ]
             call = product(*lists[:2], out=lists[2])
         elif self.form == "batch":
-            call = product(a(groups, m, k), b(groups, k, n), out=out(groups, m, n))
+            call = product(a(groups, m, k), b(groups, k, columns), out=out(groups, m, n))
         elif self.form == "k_offsets":
             offsets = tensors.table(tensors.ends(groups, k, SCALE_BLOCK if self.scaled else 1))
             call = product(a(m, groups * k), b(groups * k, n), offsets, out=out(groups, m, n))
         elif self.form == "counts":
             counts, room = [end - start for start, end in pairwise([0, *tensors.ends(groups, m)])], round_up(2 * m, 16)
+            if self.quantizes:  # the rows past a count would be uninitialised, and so differ from the reference's
+                counts, room = [m] * groups, m
             options = {"counts": tensors.table(counts), "expected_rows": m, "out": out(groups, room, n)}
-            call = product(a(groups, room, k), b(groups, k, n), **options)
+            call = product(a(groups, room, k), b(groups, k, columns), **options)
         else:
             ends: list[Any] = tensors.ends(groups, m)
             table = ends if self.form == "offsets" else [(*run, i) for i, run in enumerate(pairwise([0, *ends]))]
-            call = product(
-                a(groups * m, k), b(groups, k, n), **{self.form: tensors.table(table)}, out=out(groups * m, n)
-            )
+            tables: dict[str, Any] = {self.form: tensors.table(table)}
+            if self.gathered:
+                tables["rows"] = tensors.shuffled(1, groups * m)[0]
+            call = product(a(groups * m, k), b(groups, k, columns), **tables, out=out(groups * m, n))
         return call  # type: ignore[no-any-return]
+
+
+def buckets(most_tokens: int) -> Iterator[tuple[int, int]]:
+    """The first and last of each run of counts that the cost model takes as one."""
+    first = 1
+    while first <= most_tokens:
+        yield first, (last := rounded(first))
+        first = last + 1
+
+
+def _first_rows(matrix: Matrix, count: int) -> Matrix:
+    if isinstance(matrix, Fp8):
+        values = matrix.values[:, :count]
+        return Fp8(values, matrix.scales[:, : scales_shape(values.shape, matrix.block)[1]], matrix.block)
+    return matrix[:, :count]
 
 
 def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -257,27 +314,31 @@ def _fields(traits: Traits, load: Load, along_k: bool) -> dict[str, Any]:
         "out": None if out == _usual_out(dtype) else out,
         "out_layout": _ORDERS[traits.order],
         "accumulate": traits.accumulate,
+        "bias": DTYPE_NAMES[traits.bias_dtype] if traits.bias_dtype else None,
+        "activation": None if traits.activation == Activation.none else traits.activation.name,
+        "gate": None if traits.gate == Gate.none else traits.gate.name,
     }
 
 
 def _gemm(traits: Traits, load: Load) -> Gemm:
-    return Gemm(
-        **_fields(traits, load._replace(k=traits.k) if traits.n and not traits.m else load, bool(traits.m)),
-        bias=DTYPE_NAMES[traits.bias_dtype] if traits.bias_dtype else None,
-        activation=None if traits.activation == Activation.none else traits.activation.name,  # type: ignore[arg-type]
-        batch=load.groups,
-        batched_b=not traits.n,
-    )
+    # A batched b fixes no size, except n for a gate or an FP8 output.
+    fixes_n = load.groups > 1 and (traits.parts > 1 or traits.quantized)
+    batched_b = not (traits.m or traits.k) and (fixes_n or not traits.n)
+    sizes = load if batched_b or traits.m else load._replace(k=traits.k)
+    return Gemm(**_fields(traits, sizes, bool(traits.m)), batch=load.groups, batched_b=batched_b)
 
 
 def _grouped_gemm(traits: Traits, load: Load) -> GroupedGemm:
     along_k = traits.grouping in (Grouping.depth, Grouping.list)
-    return GroupedGemm(**_fields(traits, load, along_k), groups=load.groups, form=_FORMS[traits.grouping])
+    form = _FORMS[traits.grouping]
+    return GroupedGemm(**_fields(traits, load, along_k), groups=load.groups, form=form, gathered=traits.gathered)
 
 
 def _describe(operation: str, problem: Problem) -> Iterator[Shape]:
     if problem.m and problem.n and problem.load.groups:
         shape: Any = SUBJECTS[operation](problem.traits, problem.load)
+        if problem.traits.grouping == Grouping.spans:  # a later call may have spans for more of b's groups
+            shape = replace(shape, groups=problem.b.batches)
         yield shape
         if shape.out_layout == "strided" and problem.out[0] == 1:  # at other counts, TMA can write the columns
             yield replace(shape, out_layout="columns")

@@ -14,7 +14,7 @@ from jitkern.runtime.selection import spell
 from jitkern.shapes.tensors import META, Tensors
 
 MOST = 2**30
-_SMALLER_LIMITS = {"groups": 2**16, "parts": 2**16}  # each of these costs time even in a plan
+_SMALLER_LIMITS = {"groups": 2**16, "parts": 2**16, "top": 2**8}  # each of these costs time even in a plan
 
 KINDS: dict[str, type["Shape"]] = {}
 

@@ -27,14 +27,14 @@ class Tensors:
         self.device = device
         self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
 
-    def normal(self, dtype: str, *shape: int) -> torch.Tensor:
+    def normal(self, dtype: str, *shape: int, scale: float = 1) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
         if self._generator is None:
             return tensor
         return (
             tensor.copy_(self.normal("bf16", *shape))
             if tensor.itemsize == 1
-            else tensor.normal_(generator=self._generator)
+            else tensor.normal_(std=scale, generator=self._generator)
         )
 
     def poisoned(self, dtype: str, *shape: int) -> torch.Tensor:
@@ -66,6 +66,11 @@ class Tensors:
             return self._empty_table(rows, columns)
         order = torch.randperm(rows * columns, generator=self._generator, dtype=torch.int32, device=self.device)
         return order.view(rows, columns)
+
+    def choices(self, tokens: int, top: int, experts: int, dtype: torch.dtype) -> torch.Tensor:
+        """Each token's experts."""
+        ids = torch.empty(tokens, top, dtype=dtype, device=self.device)
+        return ids if self._generator is None else ids.random_(experts, generator=self._generator)
 
     def ends(self, count: int, mean: int, multiple: int = 1) -> list[int]:
         """Where each of `count` runs ends. They vary by up to 30% about `mean`, as experts' loads do."""

@@ -33,6 +33,10 @@ def paged(q, cache, sequences, **options):
     return partial(paged_attention, q, cache, cache, table(sequences), table(sequences, 500), **options)
 
 
+def experts(t, gate_up, down, ids=torch.int64, shares=torch.bfloat16, **options):
+    return partial(jitkern.moe, meta(t, 256), gate_up, down, meta(t, 6, dtype=ids), meta(t, 6, dtype=shares), **options)
+
+
 PROGRAMS = {
     "linear": lambda t: partial(gemm, meta(t, 512), meta(1024, 512).T),
     "tokens in two dimensions": lambda t: partial(gemm, meta(1, t, 512), meta(512, 1024)),
@@ -48,6 +52,19 @@ PROGRAMS = {
     "scales by column": lambda t: partial(gemm, fp8(t, 512, block=(1, None)), weight(256, 512, block=(1, None))),
     "one scale": lambda t: partial(gemm, fp8(t, 512, block=(None, None)), weight(256, 512, dtype=E5M2)),
     "fp8 weight gradient": lambda t: partial(gemm, fp8(512, t), weight(256, t, block=(1, 128)), out_dtype=F32),
+    "gated": lambda t: partial(gemm, meta(t, 512), meta(1024, 512).T, activation="silu", gate="halves"),
+    "gated batch": lambda t: partial(gemm, meta(4, t, 64), meta(4, 64, 256), gate="interleaved"),
+    "fp8 result": lambda t: partial(gemm, fp8(t, 512), weight(1024, 512), gate="halves", out_dtype=E5M2),
+    "fp8 result of a slice": lambda t: partial(gemm, meta(3, t + 1, 64)[:, 1:], meta(64, 256), out_dtype=E5M2),
+    "experts": lambda t: experts(t, meta(40, 256, 256).mT, meta(40, 256, 128).mT),
+    "fp8 experts": lambda t: experts(t, weight(300, 256, 256), weight(300, 256, 128), torch.int32, F32),
+    "clamped experts": lambda t: experts(
+        t, meta(8, 256, 80), meta(8, 40, 256), activation="clamped_silu", gate="interleaved", down_bias=meta(8, 256)
+    ),
+    "gathered": lambda t: partial(
+        grouped_gemm, meta(t, 64), meta(8, 64, 256), table(8), rows=table(2 * t), bias=meta(8, 256), activation="relu"
+    ),
+    "few spans": lambda t: partial(grouped_gemm, meta(t, 512), meta(64, 512, 256), spans=table(t // 3 + 1, 3)),
     "offsets": lambda t: partial(grouped_gemm, meta(8 * t, 512), meta(32, 256, 512).mT, table(32)),
     "spans": lambda t: partial(grouped_gemm, fp8(t + 512, 512), weight(4, 256, 512), spans=table(9, 3)),
     "counts": lambda t: partial(grouped_gemm, fp8(6, 999, 256), weight(6, 512, 256), counts=table(6), expected_rows=t),

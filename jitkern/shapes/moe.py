@@ -1,0 +1,110 @@
+"""The shape `moe`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, Self
+
+import torch
+
+from jitkern.fp8 import SCALE_BLOCK, Fp8
+from jitkern.gemm.operands import Matrix
+from jitkern.moe.api import Block, Options, moe
+from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.record import DESCRIBERS
+from jitkern.shapes.product import GateName, buckets
+from jitkern.shapes.quantize import BLOCKS
+from jitkern.shapes.shape import Shape, power_of_two_above
+from jitkern.shapes.tensors import DTYPE_NAMES, FloatType, Tensors
+
+_SCALES = {"128x128": "128x128", "column": "row", "tensor": "tensor"}  # of a weight, and of its transpose
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moe(Shape):
+    """x [m, hidden], of whose tokens each goes to `top` of the `experts`. `layout` is that of both products."""
+
+    operation = "moe"
+
+    m: int | None = None
+    hidden: int
+    width: int
+    experts: int
+    top: int
+    dtype: Literal["bf16", "fp16"] = "bf16"
+    weights: Literal["fp8", "e5m2"] | None = None
+    scales: Literal["128x128", "column", "tensor"] = "128x128"
+    layout: Literal["nt", "nn"] = "nt"
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu", "clamped_silu", "none"] = "silu"
+    gate: GateName = "halves"
+    gate_up_bias: FloatType | None = None
+    down_bias: FloatType | None = None
+    ids: Literal["int32", "int64"] = "int64"
+    shares: FloatType | None = None  # the type of expert_weights, if it is not `dtype`
+
+    @property
+    def tokens(self) -> int | None:
+        return self.m
+
+    def with_tokens(self, tokens: int | None) -> Self:
+        return replace(self, m=tokens)
+
+    def variations(self, most_tokens: int) -> Iterator[Self]:
+        """The products are chosen by how many experts may have rows, in powers of two, and by their mean rows."""
+        pairs = [1 << power for power in range(self.experts.bit_length() + 1)]
+        pairs += [last * self.experts for _, last in buckets(ceil_div(most_tokens * self.top, self.experts))]
+        counts = {min(max(count // self.top, 1), most_tokens) for count in pairs}
+        return map(self.with_tokens, sorted({*counts, most_tokens}))
+
+    def call(self, tensors: Tensors) -> partial[Any]:
+        m, hidden, width, experts = self.m or 1, self.hidden, self.width, self.experts
+        biases = {"gate_up_bias": (self.gate_up_bias, 2 * width), "down_bias": (self.down_bias, hidden)}
+        return partial(
+            moe,
+            tensors.normal(self.dtype, m, hidden, scale=hidden**-0.5),
+            self._weight(tensors, hidden, 2 * width),
+            self._weight(tensors, width, hidden),
+            tensors.choices(m, self.top, experts, getattr(torch, self.ids)),
+            tensors.normal(self.shares or self.dtype, m, self.top),
+            activation=None if self.activation == "none" else self.activation,
+            gate=self.gate,
+            **{name: tensors.normal(dtype, experts, size) for name, (dtype, size) in biases.items() if dtype},  # type: ignore[arg-type]
+        )
+
+    def _weight(self, tensors: Tensors, k: int, n: int) -> Matrix:
+        if self.weights:
+            return tensors.quantized(self.weights, BLOCKS[_SCALES[self.scales]], self.experts, n, k).mT
+        if self.layout == "nn":
+            return tensors.normal(self.dtype, self.experts, k, n)
+        return tensors.normal(self.dtype, self.experts, n, k).mT
+
+
+def _describe(block: Block, options: Options) -> Iterator[Shape]:
+    x, gate_up, down, ids, shares, gate_up_bias, down_bias = block
+    experts, width, hidden = down.shape
+    stored: dict[str, Any]
+    if isinstance(gate_up, Fp8):
+        columns = gate_up.checked_scales("gate_up")[1][1]
+        scales = "128x128" if columns == SCALE_BLOCK else "column" if columns == 1 else "tensor"
+        stored = {"weights": DTYPE_NAMES[gate_up.values.dtype], "scales": scales}
+    else:
+        stored = {"layout": "nn" if gate_up.stride(-1) == 1 else "nt"}
+    named: dict[str, Any] = {"activation": options.activation or "none", "gate": options.gate}
+    if width:
+        yield Moe(
+            m=power_of_two_above(len(x)),
+            hidden=hidden,
+            width=width,
+            experts=experts,
+            top=ids.shape[1],
+            dtype=DTYPE_NAMES[x.dtype],
+            gate_up_bias=None if gate_up_bias is None else DTYPE_NAMES[gate_up_bias.dtype],
+            down_bias=None if down_bias is None else DTYPE_NAMES[down_bias.dtype],
+            ids="int32" if ids.dtype == torch.int32 else "int64",
+            shares=None if shares.dtype == x.dtype else DTYPE_NAMES[shares.dtype],
+            **stored,
+            **named,
+        )
+
+
+DESCRIBERS["moe"] = _describe

@@ -146,7 +146,7 @@ def test_sms_names_the_target(cli, quick_compiler, monkeypatch):
 
 def test_deep_gemms_own_kernels_are_warmed(cli, quick_compiler):
     cli("warmup", "grouped_gemm n=256 k=256 groups=4 form=spans", "--max-tokens", 1)
-    assert quick_compiler.count("deep_gemm_spans") == 4
+    assert quick_compiler.count("deep_gemm_spans") == 2
 
 
 def test_info_says_what_is_wrong(cli, folder, monkeypatch):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, attention_backward, decode, host, measure, timing
+from benchmarks import attention, attention_backward, decode, host, measure, timing, training
 from benchmarks.case import OURS, Workload, workloads
 from benchmarks.report import Row, Table, summarise, summary_table
 
@@ -25,6 +25,8 @@ HOST_SUITES = {
     "determinism": attention_backward.determinism,
     "decode_shapes": decode.other_shapes,
     "decode_host": decode.warm_calls,
+    "linear_training": training.linear_training,
+    "experts_training": training.experts_training,
 }
 
 

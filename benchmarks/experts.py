@@ -42,8 +42,7 @@ def experts(tokens: int, hidden: int, width: int, count: int, top: int, dtype: s
         return Trial(partial(function, *args), partial(check_block, block))
 
     def ours(block: Block) -> Trial:
-        moe = jitkern.moe  # type: ignore[attr-defined, unused-ignore]
-        return trial(block, moe, block.x, block.gate_up.mT, block.down.mT, block.ids, block.shares)
+        return trial(block, jitkern.moe, block.x, block.gate_up.mT, block.down.mT, block.ids, block.shares)
 
     def transformers(implementation: str, block: Block) -> Trial:
         return trial(block, through_transformers, implementation, *block)

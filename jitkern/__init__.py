@@ -1,6 +1,9 @@
 """GEMM and attention kernels for NVIDIA Hopper, compiled for the caller's shapes at the first call."""
 
-from jitkern import shapes  # noqa: F401 (it tells the runtime how to describe each operation's calls)
+from jitkern import (
+    nn,
+    shapes,  # noqa: F401 (it tells the runtime how to describe each operation's calls)
+)
 from jitkern.attention.api import attention
 from jitkern.attention.backward_api import attention_backward
 from jitkern.attention.merge import merge_attention
@@ -26,6 +29,7 @@ __all__ = [
     "grouped_gemm",
     "merge_attention",
     "moe",
+    "nn",
     "paged_attention",
     "plan",
     "quantize",

@@ -30,6 +30,8 @@ SAMPLES = (
     "moe m=700 hidden=512 width=384 experts=16 top=4 weights=fp8",
     "quantize m=300 k=1000",
     "quantize_both_ways m=300 k=1000 groups=3",
+    "activate m=300 n=776 activation=silu gate=halves",
+    "activate_backward m=300 n=776 activation=silu gate=halves weighted=1",
     "attention heads=8 kv_heads=2 dim=128 causal=1 batch=2 length=700",
     "attention heads=8 dim=64 causal=1 window=127 sinks=bf16 packed=1 batch=5 length=300",
     "attention heads=4 dim=192 v_dim=128 dtype=fp16 softcap=30 length=100 keys=900",

@@ -1,54 +1,113 @@
-"""Gradients of jitkern.gemm, themselves computed by it."""
+"""gemm and grouped_gemm as nodes of torch's autograd. Their formulas are in gradients.py."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from jitkern.errors import refuse_gradients
-from jitkern.reference.gemm import ACTIVATIONS
+from jitkern.errors import JitkernError, refuse_gradients
+from jitkern.fp8 import FP8_TYPES, Fp8
+from jitkern.gemm.gradients import Gradients, gemm_backward, grouped_gemm_backward, listed_gemm_backward
 
-Gemm = Callable[..., torch.Tensor]
+Product = Callable[..., Any]
 
 
 def differentiable_gemm(
-    gemm: Gemm, a: Any, b: Any, bias: Any, activation: str | None, out: Any, out_dtype: Any
-) -> torch.Tensor:
+    gemm: Product, a: Any, b: Any, *, bias: Any, activation: Any, gate: Any, out: Any, out_dtype: Any
+) -> Any:
+    refuse_unreachable("gemm", (a, b), out, out_dtype)
+    return _Gemm.apply(a, b, bias, gemm, {"activation": activation, "gate": gate}, out_dtype)
+
+
+def differentiable_grouped_gemm(
+    grouped_gemm: Product,
+    a: Any,
+    b: Any,
+    *,
+    offsets: Any,
+    counts: Any,
+    spans: Any,
+    rows: Any,
+    expected_rows: Any,
+    bias: Any,
+    activation: Any,
+    gate: Any,
+    out: Any,
+    out_dtype: Any,
+) -> Any:
+    refuse_unreachable("grouped_gemm", (a, b), out, out_dtype)
+    options = {"expected_rows": expected_rows, "activation": activation, "gate": gate}
+    return _GroupedGemm.apply(a, b, bias, offsets, counts, spans, rows, grouped_gemm, options, out_dtype)
+
+
+def differentiable_listed_gemm(
+    listed_gemm: Product, a: Sequence[Any], b: Sequence[Any], *, out: Any, out_dtype: Any
+) -> list[torch.Tensor]:
+    refuse_unreachable("grouped_gemm", (*a, *b), out, out_dtype)
+    return list(_ListedGemm.apply(listed_gemm, out_dtype, *a, *b))
+
+
+def refuse_unreachable(name: str, operands: Sequence[Any], out: Any = None, out_dtype: Any = None) -> None:
+    """Raise if a gradient would have to pass through FP8 values or through memory that the caller gave."""
     if out is not None:
-        raise refuse_gradients("gemm with out=")
-    if not isinstance(b, torch.Tensor):
-        raise refuse_gradients("gemm on Fp8 operands")
-    result: torch.Tensor = _Gemm.apply(gemm, a, b, bias, activation, out_dtype)
-    return result
+        raise refuse_gradients(f"{name} with out=")
+    if out_dtype in FP8_TYPES:
+        raise refuse_gradients(f"{name} with an FP8 output")
+    if any(isinstance(operand, Fp8) and operand.requires_grad for operand in operands):
+        raise refuse_gradients(f"an Fp8 operand of {name}")
+
+
+def refuse_second_order(name: str) -> None:
+    """For a backward pass that reads tensors which autograd cannot trace to the inputs."""
+    if torch.is_grad_enabled():
+        raise JitkernError(f"{name} has no second-order gradients, so its backward pass cannot take create_graph=True")
+
+
+def save(ctx: Any, *operands: torch.Tensor | Fp8 | None) -> None:
+    """`ctx.save_for_backward`, for Fp8 too."""
+    ctx.blocks = [each.block if isinstance(each, Fp8) else None for each in operands]
+    parts = [(each.values, each.scales, each.offsets) if isinstance(each, Fp8) else (each,) for each in operands]
+    ctx.save_for_backward(*[tensor for part in parts for tensor in part])
+
+
+def saved(ctx: Any) -> list[Any]:
+    tensors = iter(ctx.saved_tensors)
+    return [Fp8(next(tensors), next(tensors), block, next(tensors)) if block else next(tensors) for block in ctx.blocks]
 
 
 class _Gemm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, gemm: Gemm, a: torch.Tensor, b: torch.Tensor, bias: Any, activation: Any, out_dtype: Any
-    ) -> torch.Tensor:
-        ctx.gemm, ctx.activation = gemm, activation
-        ctx.save_for_backward(a, b, bias)
-        return gemm(a, b, bias=bias, activation=activation, out_dtype=out_dtype)
+    def forward(ctx: Any, a: Any, b: Any, bias: Any, gemm: Product, options: dict[str, Any], out_dtype: Any) -> Any:
+        ctx.options = options
+        save(ctx, a, b, bias)
+        return gemm(a, b, bias=bias, out_dtype=out_dtype, **options)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gemm, (a, b, bias) = ctx.gemm, ctx.saved_tensors
-        _, needs_a, needs_b, needs_bias, _, _ = ctx.needs_input_grad
-        if ctx.activation is not None:  # its argument is recomputed, where keeping it would double the saved output
-            argument = gemm(a, b, bias=bias, out_dtype=torch.float32).requires_grad_()
-            with torch.enable_grad():
-                (grad,) = torch.autograd.grad(ACTIVATIONS[ctx.activation](argument), argument, grad.float())
-        grad_a = grad_b = grad_bias = None
-        if needs_bias:
-            grad_bias = grad.flatten(0, -2).sum(0, dtype=torch.float32).to(bias.dtype)
-        grad = grad.to(a.dtype).contiguous()
-        if needs_a:
-            grad_a = gemm(grad, b.mT).sum_to_size(a.shape)
-        if needs_b:
-            if b.dim() == 2:
-                a, grad = a.flatten(0, -2), grad.flatten(0, -2)
-            # In b's own layout, so that the gradient of w in gemm(x, w.T) is contiguous like w.
-            grad_b = (gemm(grad.mT, a).mT if b.stride(-2) == 1 else gemm(a.mT, grad)).sum_to_size(b.shape)
-        return None, grad_a, grad_b, grad_bias, None, None
+    def backward(ctx: Any, grad: torch.Tensor) -> Gradients:
+        return *gemm_backward(grad, *saved(ctx), **ctx.options, needs=ctx.needs_input_grad[:3]), None, None, None
+
+
+class _GroupedGemm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *tensors, grouped_gemm, ctx.options, out_dtype = arguments
+        save(ctx, *tensors)
+        named = zip(("a", "b", "bias", "offsets", "counts", "spans", "rows"), tensors, strict=True)
+        return grouped_gemm(**dict(named), out_dtype=out_dtype, **ctx.options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Gradients:
+        return *grouped_gemm_backward(grad, *saved(ctx), **ctx.options, needs=ctx.needs_input_grad[:3]), *[None] * 7
+
+
+class _ListedGemm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, listed_gemm: Product, out_dtype: Any, *operands: Any) -> tuple[torch.Tensor, ...]:
+        save(ctx, *operands)
+        count = len(operands) // 2
+        return tuple(listed_gemm(list(operands[:count]), list(operands[count:]), None, False, out_dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Gradients:
+        operands, count = saved(ctx), len(grads)
+        return None, None, *listed_gemm_backward(grads, operands[:count], operands[count:], ctx.needs_input_grad[2:])

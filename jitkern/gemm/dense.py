@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from jitkern.errors import refuse_gradients
-from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Fp8
+from jitkern.fp8 import SCALE_BLOCK, Fp8
 from jitkern.gemm import batches
 from jitkern.gemm.autograd import differentiable_gemm
 from jitkern.gemm.call import Call, KernelCall, Product, by_slot, matrix_signature, reference_call
@@ -73,9 +72,9 @@ def gemm(
         or (bias is not None and bias.requires_grad)
         or (out is not None and out.requires_grad)
     ):
-        if gate or out_dtype in FP8_TYPES:
-            raise refuse_gradients("gemm with a gate or an FP8 output")
-        return differentiable_gemm(gemm, a, b, bias, activation, out, out_dtype)
+        return differentiable_gemm(
+            gemm, a, b, bias=bias, activation=activation, gate=gate, out=out, out_dtype=out_dtype
+        )
     return call(a, b, bias, None, out)
 
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, overload
 
 import torch
 
-from jitkern.errors import JitkernError, refuse_gradients
+from jitkern.errors import JitkernError
 from jitkern.fp8 import FP8_TYPES, Fp8
+from jitkern.gemm.autograd import differentiable_grouped_gemm
 from jitkern.gemm.call import Call, KernelCall, Product, by_slot, matrix_signature, reference_call
 from jitkern.gemm.config import Config
 from jitkern.gemm.cost import rounded
@@ -100,7 +101,9 @@ def grouped_gemm(  # type: ignore[misc]
     except (KeyError, TypeError):
         call = _calls.remember(key, prepare(a, b, bias, table, out, rows, Options(*options)))
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, bias, out)):
-        raise refuse_gradients("grouped_gemm")
+        groups = {"offsets": offsets, "counts": counts, "spans": spans, "rows": rows, "expected_rows": expected_rows}
+        epilogue = {"bias": bias, "activation": activation, "gate": gate}
+        return differentiable_grouped_gemm(grouped_gemm, a, b, **groups, **epilogue, out=out, out_dtype=out_dtype)
     return call(a, b, bias, table, out, rows)
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitkern.errors import JitkernError, refuse_gradients
+from jitkern.errors import JitkernError
 from jitkern.fp8 import FP8_TYPES, Fp8
+from jitkern.gemm.autograd import differentiable_listed_gemm
 from jitkern.gemm.call import mark_modified, matrix_signature, staged, workspace_for
 from jitkern.gemm.cost import choose, rounded
 from jitkern.gemm.launch import LIST_CAPACITY, describe_launch
@@ -69,7 +70,7 @@ def listed_gemm(a: Sequence[Matrix], b: Any, out: Any, accumulate: bool, out_dty
     except (KeyError, TypeError):
         call = _calls.remember(key, _prepare(a, b, outs, accumulate, out_dtype))
     if torch.is_grad_enabled() and any(each.requires_grad for each in (*a, *b, *(outs or ()))):
-        raise refuse_gradients("grouped_gemm")
+        return differentiable_listed_gemm(listed_gemm, a, b, out=out, out_dtype=out_dtype)
     results = call(a, b, outs)
     return results if out is None else out
 

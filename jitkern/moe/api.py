@@ -6,21 +6,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitkern.errors import JitkernError, refuse_gradients
+from jitkern.errors import JitkernError
 from jitkern.fp8 import Fp8
 from jitkern.gemm import grouped
 from jitkern.gemm.call import matrix_signature
 from jitkern.gemm.epilogue import check_gating
+from jitkern.gemm.gradients import WEIGHT_BLOCK, quantize_weight
 from jitkern.gemm.operands import HALF_TYPES, OUT_TYPES, Matrix
+from jitkern.moe.autograd import differentiable_moe
 from jitkern.moe.combine import plan_combine, prepare_combine
 from jitkern.moe.routing import empty_routing, plan_route, prepare_route
 from jitkern.operators import dispatch, intercepted
-from jitkern.quantize import empty_result
+from jitkern.quantize import empty_result, quantize
 from jitkern.reference import moe as reference
 from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.device import resolve
 from jitkern.runtime.memo import Memo
-from jitkern.runtime.plan import PLANNERS, Plan
+from jitkern.runtime.plan import PLANNERS, Plan, plan
 from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
 from jitkern.runtime.settings import warm_key
@@ -62,24 +64,31 @@ def moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     expected_rows: int | None = None,
+    fp8: bool = False,
 ) -> Tensor:
     """For each token of x [T, H], the weighted sum of its experts' gated MLPs.
 
     `gate_up` is [E, H, 2I] and `down` [E, I, H], in any layout, both of x's type or both `Fp8`. `expert_ids` and
     `expert_weights` are [T, top]; an id outside 0 to E - 1 adds nothing. `activation` and `gate` are `gemm`'s.
     `expected_rows`, an expert's typical number of tokens, is a hint for calls that skip most ids.
+    `fp8` trains 16-bit weights in FP8: it quantises them at each call, and the operands of every gradient too.
     """
     tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     if intercepted(x, gate_up, down):
-        given = (activation, gate, gate_up_bias, down_bias, expected_rows)
+        given = (activation, gate, gate_up_bias, down_bias, expected_rows, fp8)
         return dispatch("moe", *tensors[:5], *given)  # type: ignore[no-any-return]
+    differentiable = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+    if differentiable or fp8:
+        _validate(Block(*tensors), options := Options(activation, gate, expected_rows))
+        if differentiable:
+            return differentiable_moe(**Block(*tensors)._asdict(), **options._asdict(), fp8=fp8)
+        if isinstance(gate_up, Tensor) and isinstance(down, Tensor):
+            tensors = (x, quantize_weight(gate_up), quantize_weight(down), *tensors[3:])
     key = (*map(matrix_signature, tensors), activation, gate, expected_rows, warm_key())
     try:
         call = _calls[key]
     except (KeyError, TypeError):
         call = _calls.remember(key, _prepare(Block(*tensors), Options(activation, gate, expected_rows)))
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        raise refuse_gradients("moe")
     return call(*tensors)
 
 
@@ -95,14 +104,25 @@ def _plan(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     expected_rows: int | None = None,
+    fp8: bool = False,
 ) -> Plan:
     block = Block(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     options = Options(activation, gate, expected_rows)
     problem = _validate(block, options)
     if _is_empty(block) or resolve("moe", x.device)[1].selection.reference:
         return Plan("moe", problem)
+    steps = {}
+    if fp8 and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
+        steps = {
+            f"quantize {name}": plan(quantize, getattr(block, name), WEIGHT_BLOCK, column_major=True)
+            for name in ("gate_up", "down")
+        }
+        block = block._replace(
+            gate_up=empty_result(gate_up, WEIGHT_BLOCK, column_major=True),
+            down=empty_result(down, WEIGHT_BLOCK, column_major=True),
+        )
     routing, first, second, y = _examples(block, options)
-    steps = {
+    steps |= {
         "route": plan_route(expert_ids, down.shape[0]),
         "gate_up": grouped.plan_stacked(*first),
         "down": grouped.plan_stacked(*second),

@@ -58,9 +58,15 @@ def quantize(
     return prepared(x, offsets)
 
 
-def empty_result(x: torch.Tensor, block: Block = (1, SCALE_BLOCK), *, dtype: torch.dtype = torch.float8_e4m3fn) -> Fp8:
+def empty_result(
+    x: torch.Tensor,
+    block: Block = (1, SCALE_BLOCK),
+    *,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    column_major: bool | None = None,
+) -> Fp8:
     """Uninitialised tensors with the shapes and strides that `quantize` returns."""
-    return describe(x, block, None, dtype, False).allocate(x.device)
+    return describe(x, block, None, dtype, False, column_major).allocate(x.device)
 
 
 def _plan(

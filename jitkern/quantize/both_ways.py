@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,7 +31,7 @@ TRAINING_SMALLEST_AMAX = 1e-15
 # A call's addresses, of which the kernel takes the first seven.
 _X, _ROWS, _SOURCES, _ROW_VALUES, _ROW_SCALES, _COLUMN_VALUES, _COLUMN_SCALES, _OFFSETS, _PADDED_OFFSETS = range(9)
 
-Results = tuple[Fp8 | None, Fp8 | None]
+Results = tuple[Any, Any]  # each an Fp8, or None
 _Prepared = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor | None], Results]
 
 _prepared: Memo[_Prepared] = Memo()

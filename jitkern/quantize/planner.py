@@ -136,8 +136,7 @@ def pad_groups(problem: Problem, slots: tuple[int, int, int]) -> tuple[Launch, W
 
 def cast_constants(x_dtype: torch.dtype, dtype: torch.dtype, power_of_two: bool) -> dict[str, Constant]:
     """What templates/quantize/piece.cuh reads."""
-    largest = int(torch.finfo(dtype).max)
-    return {"Input": x_dtype, "Output": dtype, "LARGEST": largest, "POWER_OF_TWO": power_of_two, "PIECE": PIECE}
+    return {"Input": x_dtype, "Output": dtype, "POWER_OF_TWO": power_of_two, "PIECE": PIECE}
 
 
 def as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from jitkern.fp8 import Fp8
 
-CLAMP_LIMIT = 7.0  # gpt-oss's
+CLAMP_LIMIT, CLAMPED_SLOPE = 7.0, 1.702  # gpt-oss's
 
 ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda x: x,
@@ -17,7 +17,7 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
-    "clamped_silu": lambda x: (capped := x.clamp(max=CLAMP_LIMIT)) * torch.sigmoid(1.702 * capped),
+    "clamped_silu": lambda x: (capped := x.clamp(max=CLAMP_LIMIT)) * torch.sigmoid(CLAMPED_SLOPE * capped),
 }
 
 # Each splits a product into the gate and what it scales.

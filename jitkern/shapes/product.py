@@ -24,6 +24,7 @@ from jitkern.gemm.problem import Activation, Gate, Grouping, Load, Order, Proble
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.record import DESCRIBERS
 from jitkern.runtime.tuned import SUBJECTS
+from jitkern.shapes.activate import ActivateBackward
 from jitkern.shapes.quantize import BLOCKS, BlockName, Quantize
 from jitkern.shapes.shape import Shape
 from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, META, FloatType, Tensors
@@ -181,6 +182,8 @@ class Gemm(Product):
     def gradients(self) -> Iterator[Shape]:
         if self.activation:
             yield replace(self, activation=None, out="fp32")
+            half: Any = "bf16" if self.scaled else self.dtype
+            yield ActivateBackward(n=self.n, dtype=half, activation=self.activation, gate=self.gate or "none", x="fp32")
         if not self.batched_b:
             yield from self._backward(Gemm, {}, {})
 

@@ -1,6 +1,6 @@
 // What the casts share: a thread's PIECE neighbouring elements, their scale, and their FP8 bytes.
 #pragma once
-#include "ptx.cuh"
+#include "quantize/scale.cuh"
 
 static_assert(PIECE == 8);
 
@@ -31,7 +31,7 @@ INLINE Piece load_piece(const Input* from, bool present) {
 }
 
 INLINE float scale_for(float maximum, float smallest_amax) {
-    const float scale = max_or_nan(maximum, smallest_amax) * (1.0f / LARGEST);
+    const float scale = exact_scale<Output>(maximum, smallest_amax);
     constexpr u32 MANTISSA = (1 << 23) - 1;
     return POWER_OF_TWO && scale == scale ? float_from_bits((bits_of(scale) + MANTISSA) & ~MANTISSA) : scale;
 }

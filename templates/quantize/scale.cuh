@@ -2,6 +2,6 @@
 #pragma once
 #include "ptx.cuh"
 
-template <typename T> INLINE float exact_scale(float maximum) {
-    return max_or_nan(maximum, 1e-4f) * (1.0f / (same_type<T, e4m3> ? 448 : 57344));
+template <typename T> INLINE float exact_scale(float maximum, float smallest_amax = 1e-4f) {
+    return max_or_nan(maximum, smallest_amax) * (1.0f / (same_type<T, e4m3> ? 448 : 57344));
 }

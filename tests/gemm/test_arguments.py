@@ -32,8 +32,7 @@ Q = Fp8(W.to(E4M3), torch.ones(8, 1))
         (lambda: gemm(X, W.T, out=randn(1, 8).expand(4, 8)), "out must not overlap itself"),
         (lambda: gemm(X, W.T, out=X[:, :8]), "out must not share memory with a"),
         (lambda: gemm(X.clone().requires_grad_(), W.T, out=randn(4, 8)), "gemm with out= has no gradient"),
-        (lambda: gemm(X.clone().requires_grad_(), Q.mT), "gemm on Fp8 operands has no gradient"),
-        (lambda: gemm(Q, Fp8(Q.values, Q.scales.clone().requires_grad_()).mT), "gemm on Fp8 operands has no gradient"),
+        (lambda: gemm(Q, Fp8(Q.values, Q.scales.clone().requires_grad_()).mT), "Fp8 operand of gemm has no gradient"),
         (lambda: gemm(Q, W.T), "a and b must both be Fp8 or both be tensors"),
         (lambda: gemm(Q.mT, Q), "a's scales must span 128 or all of K"),
         (lambda: gemm(Q, Fp8(Q.values, torch.ones(8, 2)).mT), r"b.scales.* must have shape \[1, 8\], got \[2, 8\]"),
@@ -43,7 +42,6 @@ Q = Fp8(W.to(E4M3), torch.ones(8, 1))
         (lambda: grouped_gemm(X, EXPERTS, ENDS[:1]), r"offsets must have shape \[2\], got \[1\]"),
         (lambda: grouped_gemm(X, EXPERTS, ENDS, expected_rows=-1), "expected_rows must be a non-negative int"),
         (lambda: grouped_gemm(X[None], EXPERTS, counts=ENDS), "a must have 2 groups like b, got 1"),
-        (lambda: grouped_gemm(X.clone().requires_grad_(), EXPERTS, ENDS), "grouped_gemm has no gradient"),
     ],
 )
 def test_the_error_names_the_cause(call, message):

@@ -156,7 +156,7 @@ def test_training_warms_what_autograd_calls(layout, recording, cli, quick_compil
     cli("warmup", f"gemm n=1024 k=512 layout={layout} bias=bf16 activation=silu", "--training", "--max-tokens", 64)
     w = meta(1024, 512).T if layout == "nt" else meta(512, 1024)
     gemm(meta(50, 512).requires_grad_(), w.requires_grad_(), bias=meta(1024), activation="silu").sum().backward()
-    assert len(read_lines(recording)) == 4
+    assert len(read_lines(recording)) == 5
     assert cli("warmup", recording, "--max-tokens", 64, "--json").json["compiled"] == 0
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Fp8
-from jitkern.gemm.autograd import differentiable_gemm
+from jitkern.gemm.autograd import differentiable_gemm, differentiable_grouped_gemm, differentiable_listed_gemm
 from jitkern.gemm.dense import gemm
 from jitkern.gemm.grouped import grouped_gemm
 from jitkern.gemm.lists import listed_gemm
 from jitkern.gemm.operands import Matrix
 from jitkern.moe.api import moe
+from jitkern.moe.autograd import differentiable_moe
 from jitkern.operators.definitions.quantize import empty_fp8
 from jitkern.operators.operation import Operation, Tensor
 
@@ -48,9 +49,19 @@ _MAY_BE_FP8: dict[str, Any] = {"results": 2, "block": lambda _: (1, SCALE_BLOCK)
 
 Operation(gemm, _gemm, partial(differentiable_gemm, gemm), **_PRODUCT, **_MAY_BE_FP8)
 Operation(
-    grouped_gemm, _grouped_gemm, **_PRODUCT, **_MAY_BE_FP8, types={"a": Matrix, "b": Matrix, "out": Tensor | None}
+    grouped_gemm,
+    _grouped_gemm,
+    partial(differentiable_grouped_gemm, grouped_gemm),
+    **_PRODUCT,
+    **_MAY_BE_FP8,
+    types={"a": Matrix, "b": Matrix, "out": Tensor | None},
 )
 Operation(
-    listed_gemm, _listed_gemm, results=None, **_PRODUCT, types={"b": Sequence[Matrix], "out": Sequence[Tensor] | None}
+    listed_gemm,
+    _listed_gemm,
+    partial(differentiable_listed_gemm, listed_gemm),
+    results=None,
+    **_PRODUCT,
+    types={"b": Sequence[Matrix], "out": Sequence[Tensor] | None},
 )
-Operation(moe, _moe, casts=("x", "gate_up", "down"))
+Operation(moe, _moe, differentiable_moe, casts=("x", "gate_up", "down"))

@@ -1,0 +1,85 @@
+"""`x @ weight.mT + bias` for one weight or for groups of rows, with gradients."""
+
+from typing import Any
+
+import torch
+
+from jitkern.errors import JitkernError
+from jitkern.gemm.autograd import refuse_second_order, save, saved
+from jitkern.gemm.dense import gemm
+from jitkern.gemm.gradients import Gradients, bias_gradient, input_gradient, quantize_weight, weight_gradient
+from jitkern.gemm.grouped import grouped_gemm
+from jitkern.gemm.operands import HALF_TYPES
+from jitkern.quantize.both_ways import quantize_both_ways
+
+Tensor = torch.Tensor
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: bool = False) -> Tensor:
+    """`torch.nn.functional.linear` for x [..., K] and weight [N, K]. `fp8` quantises the operands of each product."""
+    dtype = _result_dtype(x, weight, 2)
+    tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
+    if fp8:
+        y = _Fp8Linear.apply(tokens, weight.mT, bias, None, dtype, torch.is_grad_enabled())
+    else:
+        y = gemm(tokens, weight.mT, bias=bias)
+    result: Tensor = y.view(*x.shape[:-1], weight.shape[0])
+    return result
+
+
+def grouped_linear(
+    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None, *, fp8: bool = False
+) -> Tensor:
+    """`linear` for each group of x [ΣM, K], with weight [G, N, K], bias [G, N] and int32 end `offsets`."""
+    dtype = _result_dtype(x, weight, 3)
+    result: Tensor
+    if fp8:
+        result = _Fp8Linear.apply(x, weight.mT, bias, offsets, dtype, torch.is_grad_enabled())
+    else:
+        result = grouped_gemm(x, weight.mT, offsets, bias=bias)
+    return result
+
+
+def _result_dtype(x: Tensor, weight: Tensor, rank: int) -> torch.dtype:
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+        raise JitkernError(f"x and weight must be tensors, got {type(x).__name__} and {type(weight).__name__}")
+    if weight.dim() != rank or x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
+        raise JitkernError(
+            f"weight must have {rank} dimensions, the last like x's; got x {list(x.shape)}, weight {list(weight.shape)}"
+        )
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    if x.dtype not in HALF_TYPES or weight.dtype != x.dtype:
+        raise JitkernError(
+            f"x and weight must both be BF16 or both FP16, or else run under torch.autocast; got {x.dtype} and "
+            f"{weight.dtype}"
+        )
+    return x.dtype
+
+
+class _Fp8Linear(torch.autograd.Function):
+    """Reads its arguments in their own types and gives gradients in those, so autocast costs no pass of its own.
+
+    It keeps x in FP8 only. The weight is quantised again for the backward pass, since a copy kept for each layer would
+    undo the sharding of parameters.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, b: Tensor, bias: Any, offsets: Any, dtype: torch.dtype, training: bool) -> Any:
+        by_rows, by_columns = quantize_both_ways(x, offsets=offsets, by_columns=training and ctx.needs_input_grad[1])
+        ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
+        save(ctx, by_columns, b, offsets)
+        if b.dim() == 2:
+            return gemm(by_rows, quantize_weight(b), bias=bias, out_dtype=dtype)
+        return grouped_gemm(by_rows, quantize_weight(b), offsets, bias=bias, out_dtype=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        refuse_second_order("an FP8 linear layer")
+        (x, b, offsets), (needs_x, needs_b, needs_bias) = saved(ctx), ctx.needs_input_grad[:3]
+        by_rows, by_columns = quantize_both_ways(grad, offsets=offsets, by_rows=needs_x, by_columns=needs_b)
+        groups = {} if offsets is None else {"offsets": offsets}
+        grad_x = input_gradient(by_rows, b, ctx.x_dtype, **groups) if needs_x else None
+        grad_b = weight_gradient(x, by_columns, b, offsets) if needs_b else None
+        return grad_x, grad_b, bias_gradient(grad, ctx.bias_dtype, offsets) if needs_bias else None, None, None, None

@@ -122,8 +122,8 @@ def flash_attn_qkvpacked_func(
     if num_heads_q is None or check_tensor("qkv", qkv, DTYPES).dim() != 4:
         q, k, v = unpack("qkv", qkv, 3)
     else:
-        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
-        if odd or min(kv_heads, num_heads_q) < 1:
+        kv_heads = (qkv.shape[2] - num_heads_q) // 2
+        if num_heads_q + 2 * kv_heads != qkv.shape[2] or min(kv_heads, num_heads_q) < 1:
             raise JitkernError(f"num_heads_q must leave an even number of the {qkv.shape[2]} heads, got {num_heads_q}")
         q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
     return attention(

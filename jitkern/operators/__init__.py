@@ -7,47 +7,40 @@ dispatch modes and tensor subclasses have all done their part, so the function i
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _python_dispatch
 
 from jitkern.fp8 import Fp8
 from jitkern.operators.operation import OPERATIONS
+from jitkern.runtime.tracing import in_dispatch_mode, tracing
 
 __all__ = ["dispatch", "intercepted", "tracing"]
 
 _ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, Fp8))
 
 
-def tracing() -> bool:
-    """The part of `intercepted` that must precede a shortcut, whose `guard` notices the rest. It takes 30 ns."""
-    return _python_dispatch._is_in_torch_dispatch_mode and _in_dispatch_mode()
-
-
-tracing._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]  # what Dynamo traces in its place
-
-
 def intercepted(*operands: object) -> bool:
-    """Whether the compiler, autocast, a dispatch mode or a subclass such as DTensor has a say in this call."""
+    """Whether the compiler, autocast, a dispatch mode or a subclass such as DTensor has a say in this call.
+
+    A shortcut may come before this check if it is skipped while `tracing`, since its `guard` notices all the rest.
+    """
     if is_dynamo_compiling() or _is_any_autocast_enabled():
         return True
     for operand in operands:
         if type(operand) not in _ORDINARY_TYPES and _wraps_tensors(operand):
             return True
-    return _in_dispatch_mode()
+    return in_dispatch_mode()
 
 
-def dispatch(name: str, *values: Any) -> Any:
-    """Make an intercepted call, given all of the function's arguments in the order of its signature."""
+def dispatch(name: str, *values: Any, **named: Any) -> Any:
+    """Make an intercepted call, given all of the function's arguments in the order of its signature, or by name."""
     operation = OPERATIONS[name]
-    arguments = dict(zip(operation.parameters, values, strict=True))
+    arguments = operation.defaults | named if named else dict(zip(operation.parameters, values, strict=True))
+    if type(arguments[operation.parameters[0]]).__name__ == "DTensor":
+        import jitkern.operators.sharding  # noqa: F401
     if not is_dynamo_compiling() and _is_any_autocast_enabled():
         return operation.autocast(arguments)  # at a fraction of the dispatcher's cost
     return operation.call(arguments)
-
-
-def _in_dispatch_mode() -> bool:
-    return _len_torch_dispatch_stack() > 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python)
 
 
 def _wraps_tensors(operand: object) -> bool:

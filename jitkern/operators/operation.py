@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -42,11 +42,17 @@ class Operation:
     types: Mapping[str, object] = field(default_factory=dict)  # in place of annotations that are too loose
 
     def __post_init__(self) -> None:
-        self.name, self.parameters = self.function.__name__, tuple(inspect.signature(self.function).parameters)
+        parameters = inspect.signature(self.function).parameters
+        self.name, self.parameters = self.function.__name__, tuple(parameters)
+        self.defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         self.has_out = any("out" in written for written in self.writes.values())
         cases = {**self.writes, None: self.writes.get(None, ())}
         self.operators = tuple(Operator(self, given, written) for given, written in cases.items())
         OPERATIONS[self.name] = self
+
+    def register_alike(self, function: Function) -> "Operation":
+        """For another function with the same arguments and results."""
+        return replace(self, function=function)
 
     def call(self, arguments: Arguments) -> Any:
         """Dynamo traces this."""
@@ -117,7 +123,7 @@ class Operator:
             return self.overload.redispatch(keys, *flat)
 
     def _by_name(self, function: Function, flat: Sequence[Any]) -> Any:
-        arguments = self.schema.defaults | self.schema.rebuild(flat)
+        arguments = self.operation.defaults | self.schema.rebuild(flat)
         wanted = inspect.signature(function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in wanted.values())
         result = function(**{name: value for name, value in arguments.items() if takes_all or name in wanted})

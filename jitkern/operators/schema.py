@@ -57,12 +57,9 @@ class Schema:
         """`types` replaces annotations that are too loose."""
         declarations: dict[str, str] = {}
         extras: dict[str, str] = {}
-        self.defaults: Arguments = {}
         self.absent: Arguments = {}
         for name, parameter in inspect.signature(function).parameters.items():
             annotation, default = types.get(name, parameter.annotation), parameter.default
-            if default is not parameter.empty:
-                self.defaults[name] = default
             if name in dropped:
                 self.absent[name] = None
                 continue
@@ -98,9 +95,9 @@ class Schema:
 
 def _declare(kind: str, name: str, written: bool, default: Any) -> str:
     text = f"{kind.replace('Tensor', f'Tensor({name}!)') if written else kind} {name}"
-    if default is inspect.Parameter.empty or isinstance(default, torch.dtype):  # a schema names only some dtypes
-        return text + ("" if default is inspect.Parameter.empty else f"={str(default).removeprefix('torch.')}")
-    return f"{text}={list(default) if isinstance(default, tuple) else default!r}"
+    if default is inspect.Parameter.empty:
+        return text
+    return f"{text}={list(default) if isinstance(default, tuple) else repr(default).removeprefix('torch.')}"
 
 
 def _to_integers(sides: Sequence[int | None]) -> list[int]:

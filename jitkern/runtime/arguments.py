@@ -6,6 +6,7 @@ import torch
 
 from jitkern.errors import JitkernError
 from jitkern.runtime.tensor_map import TMA_ALIGNMENT
+from jitkern.runtime.tracing import tracing
 
 
 def check_tensor(
@@ -17,13 +18,14 @@ def check_tensor(
 ) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise JitkernError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if wraps_others or tensor.layout != torch.strided or tensor.is_nested:
-        raise JitkernError(
-            f"{name} must be a dense tensor with memory of its own, got a {tensor.layout} {type(tensor)}"
-        )
-    if tensor.is_neg():
-        raise JitkernError(f"{name} must not be a lazily negated view; pass {name}.resolve_neg()")
+    if not tracing():  # else an operator sees to this when the graph runs
+        wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if wraps_others or tensor.layout != torch.strided or tensor.is_nested:
+            raise JitkernError(
+                f"{name} must be a dense tensor with memory of its own, got a {tensor.layout} {type(tensor)}"
+            )
+        if tensor.is_neg():
+            raise JitkernError(f"{name} must not be a lazily negated view; pass {name}.resolve_neg()")
     if tensor.dtype not in dtypes:
         raise JitkernError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if device is not None and tensor.device != device:

@@ -17,6 +17,8 @@ from jitkern.fp8 import FP8_TYPES, SCALE_BLOCK, Fp8
 from jitkern.gemm.call import mark_modified
 from jitkern.gemm.lists import validate_list
 from jitkern.gemm.problem import Problem
+from jitkern.operators import dispatch, intercepted
+from jitkern.operators.operation import Operation
 from jitkern.runtime.arguments import check_disjoint, check_tensor, check_writable
 from jitkern.runtime.device import resolve
 from jitkern.runtime.launch import bind
@@ -32,6 +34,8 @@ _calls: Memo[_Call] = Memo(64)
 
 def flat_gemm(a: Fp8, b: Fp8, d: torch.Tensor, ks: tuple[int, ...], accumulate: bool) -> None:
     """d[g] (+)= a's group g @ b's group g.T. The values are flat, and the scales are [rows, ΣK / 128]."""
+    if intercepted(d):
+        return dispatch("flat_gemm", a, b, d, ks, accumulate)  # type: ignore[no-any-return]
     inputs = {"a[0]": a.values, "a[1]": a.scales, "b[0]": b.values, "b[1]": b.scales}
     key = (*map(signature, inputs.values()), signature(d), ks, accumulate, warm_key())
     call = _calls.get(key) or _calls.remember(key, _prepare(a, b, d, ks, accumulate))
@@ -101,3 +105,6 @@ def _with_views(ks: Sequence[int], accumulate: bool, a: Fp8, b: Fp8, d: torch.Te
         return [Fp8(v.view(rows, k), s) for v, s, k in zip(values, scales, ks, strict=True)]
 
     grouped_gemm(groups(a, d.shape[1]), [group.mT for group in groups(b, d.shape[2])], out=d, accumulate=accumulate)
+
+
+Operation(flat_gemm, lambda: None, results=0, writes={None: ("d",)})

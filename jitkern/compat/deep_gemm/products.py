@@ -234,8 +234,7 @@ def _start_from(c: torch.Tensor | None, d: torch.Tensor) -> bool:
     if c is not None and c is not d:
         check_tensor("d", d, OUT_TYPES)
         check_tensor("c", c, (d.dtype,), d.device, d.shape)
-        if c.data_ptr() != d.data_ptr() or c.stride() != d.stride():
-            d.copy_(c)
+        d.copy_(c)
     return c is not None
 
 
@@ -244,7 +243,7 @@ def _check_k_groups(d: torch.Tensor, ks: Sequence[int], grouped_layout: torch.Te
         raise JitkernError("use_psum_layout is not supported for groups along K, as in DeepGEMM on Hopper")
     if check_tensor("d", d, OUT_TYPES).dim() != 3:
         raise JitkernError(f"d must have shape [groups, M, N], got {list(d.shape)}")
-    if not isinstance(ks, tuple | list) or len(ks) != len(d) or min(ks, default=0) < 0:
+    if not isinstance(ks, tuple | list) or len(ks) != len(d) or any(k < 0 for k in ks):
         raise JitkernError(f"ks_cpu must list a size of 0 or more for each of the {len(d)} groups of d, got {ks!r}")
     check_tensor("grouped_layout", grouped_layout, (torch.int32,), d.device, d.shape[:1])
 

@@ -8,6 +8,8 @@ import torch
 
 from jitkern.errors import JitkernError
 from jitkern.gemm.operands import OUT_TYPES
+from jitkern.operators import dispatch, intercepted
+from jitkern.operators.operation import Operation
 from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.checks import check_offsets, check_range
 from jitkern.runtime.device import resolve
@@ -37,6 +39,8 @@ def find_spans(layout: torch.Tensor, d: torch.Tensor, groups: int, psum: bool, z
 
     With `zero_padding`, each span's padded end is that of its last section, up to which the product clears d.
     """
+    if intercepted(layout):
+        return dispatch("find_spans", layout, d, groups, psum, zero_padding)  # type: ignore[no-any-return]
     key = (signature(layout), signature(d), groups, psum, zero_padding, warm_key())
     prepared = _prepared.get(key) or _prepared.remember(key, _prepare(layout, d, groups, psum, zero_padding))
     return prepared(layout)
@@ -107,3 +111,10 @@ def _sections(layout: torch.Tensor) -> torch.Tensor:
 
 def _section_end(row: torch.Tensor, rows: int) -> torch.Tensor:
     return (row + -row % ALIGNMENT).clamp(max=rows)
+
+
+def _empty_spans(layout: torch.Tensor, psum: bool) -> torch.Tensor:
+    return layout.new_empty(layout.numel() if psum else ceil_div(layout.numel(), ALIGNMENT), 4)
+
+
+Operation(find_spans, _empty_spans)

@@ -10,6 +10,7 @@ from jitkern.attention.paged_call import Call, KernelCall, reference_call
 from jitkern.attention.paged_plan import paged_layout, plan_paged
 from jitkern.attention.paged_problem import Tensors, check_values, describe_paged
 from jitkern.attention.problem import Options
+from jitkern.operators import dispatch, intercepted, tracing
 from jitkern.runtime.device import resolve
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
@@ -60,14 +61,18 @@ def paged_attention(
     )  # fmt: skip
     if isinstance(window, list):
         window = (*window,)
-    try:
-        sizes = q.numel(), lengths.numel(), (k_cache if page_table is None else page_table).numel()
-        hint = (causal, scale, window, softcap, return_lse, warm_key(), sizes, *map(type, arguments))
-        shortcut = _shortcuts.get(hint)
-    except (AttributeError, RuntimeError, TypeError):  # a wrong argument, which validation explains
-        return _prepare(arguments, Options(causal, scale, window, softcap), return_lse)(arguments, workspace)
-    if shortcut is not None and (result := shortcut.attempt(arguments, workspace)) is not None:
-        return result
+    if not tracing():
+        try:
+            sizes = q.numel(), lengths.numel(), (k_cache if page_table is None else page_table).numel()
+            hint = (causal, scale, window, softcap, return_lse, warm_key(), sizes, *map(type, arguments))
+            shortcut = _shortcuts.get(hint)
+        except (AttributeError, RuntimeError, TypeError):  # a wrong argument, which validation explains
+            return _prepare(arguments, Options(causal, scale, window, softcap), return_lse)(arguments, workspace)
+        if shortcut is not None and (result := shortcut.attempt(arguments, workspace)) is not None:
+            return result
+    if intercepted(q, k_cache, v_cache):
+        options = (causal, scale, window, softcap, sinks, return_lse, out, workspace)
+        return dispatch("paged_attention", *arguments[:-2], *options)
 
     key = (hint, *[signature(tensor) for tensor in arguments if tensor is not None])
     if (call := _calls.get(key)) is None:

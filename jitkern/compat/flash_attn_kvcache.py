@@ -1,7 +1,7 @@
 """What `flash_attn_with_kvcache` does in both versions before it is `paged_attention`."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,8 @@ from jitkern.attention.paged import paged_attention
 from jitkern.attention.paged_problem import LATENT_DIMS
 from jitkern.attention.problem import DTYPES
 from jitkern.errors import JitkernError
+from jitkern.operators import dispatch, intercepted, tracing
+from jitkern.operators.operation import OPERATIONS
 from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.checks import check_range
 from jitkern.runtime.settings import settings
@@ -73,11 +75,21 @@ def _adapt(
         new_offsets = offsets if options.get("cu_seqlens_new") is None else options["cu_seqlens_new"]
         options["new_k"] = _rotated(new_k, rotary, _positions(new_k, rotary, starts, new_offsets, True))
         q = _rotated(q, rotary, _positions(q, rotary, starts, offsets, ordered))
-    if qv is not None:
-        q, k_cache = _joined("qv", qv, q), _latent_cache(k_cache, v_cache)
-        if new_k is not None:
-            options["new_k"] = _joined("v", options.pop("new_v"), options["new_k"])
-    return paged_attention(q, k_cache, v_cache, cache_seqlens, table, **options)
+    if qv is None:
+        return paged_attention(q, k_cache, v_cache, cache_seqlens, table, **options)
+    q = _joined("qv", qv, q)
+    if new_k is not None:
+        options["new_k"] = _joined("v", options.pop("new_v"), options["new_k"])
+    return latent_attention(q=q, k_cache=k_cache, v_cache=v_cache, lengths=cache_seqlens, page_table=table, **options)
+
+
+@wraps(paged_attention, assigned=())
+def latent_attention(**arguments: Any) -> Any:
+    """On two slices of a latent cache. It is an operator of its own, since joining them takes their addresses."""
+    if intercepted(arguments["q"]):
+        return dispatch("latent_attention", **arguments)
+    arguments["k_cache"] = _latent_cache(arguments["k_cache"], arguments["v_cache"])
+    return paged_attention(**arguments)
 
 
 def _check_rotary(rotary: Rotary, q: Tensor, new_k: Tensor | None, lengths: Tensor) -> Tensor:
@@ -94,7 +106,7 @@ def _check_rotary(rotary: Rotary, q: Tensor, new_k: Tensor | None, lengths: Tens
 
 def _positions(x: Tensor, rotary: Rotary, starts: Tensor, offsets: Tensor | None, ordered: bool) -> Tensor:
     """Without an order among them, all of a sequence's tokens take its first position."""
-    if settings().check and not x.is_meta:
+    if not tracing() and settings().check and not x.is_meta:
         counts = torch.full_like(starts, x.shape[-3]) if offsets is None else offsets.diff()
         for name, positions in ("first", starts), ("last", starts + (counts - 1) * ordered):
             check_range(f"({name} row of rotary_cos)", positions * (counts > 0), 0, len(rotary.cos) - 1)
@@ -136,3 +148,6 @@ def _latent_cache(k_cache: Tensor, v_cache: Tensor) -> Tensor:
             f"{k_cache.stride()}"
         )
     return v_cache.as_strided((*v_cache.shape[:-1], dim), v_cache.stride())
+
+
+OPERATIONS["paged_attention"].register_alike(latent_attention)

@@ -4,8 +4,11 @@ import copy
 
 import torch
 import transformers
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
-from jitkern.integrations.transformers import NAME
+import jitkern
+from jitkern.integrations.transformers import NAME, replace_linears
+from tests.support import assert_within
 
 VOCABULARY, WINDOW = 96, 6
 
@@ -57,6 +60,36 @@ def with_attention(eager):
     model = copy.deepcopy(eager)
     model.set_attn_implementation(NAME)
     return model
+
+
+def with_jitkern(eager, device="cpu", dtype=torch.float16):
+    model = with_attention(eager).to(device, dtype)
+    model.set_experts_implementation(NAME)
+    return replace_linears(model)
+
+
+def as_fp8_checkpoint(eager, **options):
+    """The model in transformers' FP8 modules. `eager` gets the weights that those stand for."""
+    config = transformers.FineGrainedFP8Config(**options)
+    model = replace_with_fp8_linear(copy.deepcopy(eager).bfloat16(), ["lm_head"], config)
+    state = {name: tensor.bfloat16() for name, tensor in eager.state_dict().items()}
+    for name, weight in model.named_parameters():
+        if weight.dtype == torch.float8_e4m3fn:
+            original = eager.get_parameter(name).detach()
+            stored = jitkern.quantize(original, (128, 128), power_of_two=config.scale_fmt == "ue8m0")
+            original.copy_(stored.dequantize())
+            state[name] = stored.values
+            state[f"{name}_scale_inv"] = stored.scales.to(model.get_parameter(f"{name}_scale_inv").dtype)
+    model.load_state_dict(state, assign=True)
+    model.set_attn_implementation(NAME)
+    model.set_experts_implementation(NAME)
+    return model.eval()
+
+
+def assert_near(actual, expected, tolerance, name=""):
+    """Each element is within `tolerance` of its own size plus that of a typical one."""
+    actual, expected = actual.detach().cpu().double(), expected.detach().double()
+    assert_within(actual, expected, tolerance * (expected.abs() + expected.square().mean().sqrt()), name or "logits")
 
 
 def generated_logits(model, ids, mask=None, cache="dynamic", steps=4, **options):

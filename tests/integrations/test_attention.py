@@ -8,7 +8,7 @@ import transformers
 
 import jitkern
 from jitkern import JitkernError
-from jitkern.integrations.transformers import NAME
+from jitkern.integrations.transformers import NAME, replace_linears
 from tests.integrations.models import FAMILIES, eager_model, generated_logits, padding, tokens, with_attention
 
 PADDINGS = {
@@ -143,7 +143,8 @@ def test_a_pretrained_encoder(device):
     texts = ["A cat sleeps on the warm windowsill.", "The kitten naps in the sun.", "Bond yields rose."]
     batch = transformers.AutoTokenizer.from_pretrained(source)(texts, padding=True, return_tensors="pt")
     eager = transformers.AutoModel.from_pretrained(source, attn_implementation="eager", dtype=torch.float32)
-    model = transformers.AutoModel.from_pretrained(source, attn_implementation=NAME, dtype=torch.float16).to(device)
+    model = transformers.AutoModel.from_pretrained(source, attn_implementation=NAME, dtype=torch.float16)
+    replace_linears(model.to(device))
     mask = batch["attention_mask"]
     with torch.no_grad():
         expected, actual = eager(**batch)[0], model(**batch.to(device))[0].float().cpu()

@@ -33,8 +33,6 @@ def attention_forward(
     if mask.keys is not None and mask.keys != key.shape[2]:
         raise JitkernError(f"the attention mask was made for {mask.keys} keys, but the layer has {key.shape[2]}")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if torch.is_autocast_enabled(where := q.device.type):  # rotary embeddings leave q and k in float32
-        q, k, v = (tensor.to(torch.get_autocast_dtype(where)) for tensor in (q, k, v))
     common: dict[str, Any] = {
         "causal": mask.causal,
         "window": mask.window,
@@ -97,4 +95,4 @@ def _suits_decode_kernel(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) 
     """It reads 16-bit rows in place, and has no backward pass."""
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks)):
         return False
-    return q.dtype != torch.float32 and not (q.shape[3] | v.shape[3]) % 8
+    return q.dtype == k.dtype == v.dtype != torch.float32 and not (q.shape[3] | v.shape[3]) % 8

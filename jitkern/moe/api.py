@@ -81,6 +81,7 @@ def moe(
     if differentiable or fp8:
         _validate(Block(*tensors), options := Options(activation, gate, expected_rows))
         if differentiable:
+            record("moe", Block(*tensors), options)
             return differentiable_moe(**Block(*tensors)._asdict(), **options._asdict(), fp8=fp8)
         if isinstance(gate_up, Tensor) and isinstance(down, Tensor):
             tensors = (x, quantize_weight(gate_up), quantize_weight(down), *tensors[3:])

@@ -10,12 +10,15 @@ import torch
 from jitkern.fp8 import SCALE_BLOCK, Fp8
 from jitkern.gemm.operands import Matrix
 from jitkern.moe.api import Block, Options, moe
+from jitkern.moe.combine import plan_combine
 from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.record import DESCRIBERS
-from jitkern.shapes.product import GateName, buckets
-from jitkern.shapes.quantize import BLOCKS
+from jitkern.shapes.activate import Activate, ActivateBackward
+from jitkern.shapes.product import GateName, Gemm, GroupedGemm, buckets
+from jitkern.shapes.quantize import BLOCKS, Quantize
 from jitkern.shapes.shape import Shape, power_of_two_above
-from jitkern.shapes.tensors import DTYPE_NAMES, FloatType, Tensors
+from jitkern.shapes.tensors import DTYPE_NAMES, META, FloatType, Tensors
 
 _SCALES = {"128x128": "128x128", "column": "row", "tensor": "tensor"}  # of a weight, and of its transpose
 
@@ -56,6 +59,38 @@ class Moe(Shape):
         counts = {min(max(count // self.top, 1), most_tokens) for count in pairs}
         return map(self.with_tokens, sorted({*counts, most_tokens}))
 
+    def kernels(self, most_tokens: int) -> Iterator[Kernel]:
+        """With the sum for float32 weights, which some routers give, and the unweighted one of the backward pass."""
+        yield from super().kernels(most_tokens)
+        y = META.normal(self.dtype, self.top, self.hidden)
+        for weights in None, META.normal("fp32", 1, self.top):
+            yield from plan_combine(y, weights, self.top).kernels
+
+    def gradients(self) -> Iterator[Shape]:
+        """With gradients the activation is a step of its own, so the forward products differ too."""
+        common: dict[str, Any] = {"groups": self.experts, "form": "spans", "sms": self.sms}
+        if self.weights:
+            common |= {"dtype": "fp8", "b_scales": self.scales, "out": None if self.dtype == "bf16" else self.dtype}
+            yield Quantize(dtype=self.dtype)
+        else:
+            common |= {"dtype": self.dtype, "layout": self.layout}
+        for product in (
+            GroupedGemm(n=2 * self.width, k=self.hidden, bias=self.gate_up_bias, gathered=True, **common),
+            GroupedGemm(n=self.hidden, k=self.width, bias=self.down_bias, **common),
+        ):
+            yield product
+            yield from product.autograd()
+        gating: dict[str, Any] = {
+            "n": self.width,
+            "dtype": self.dtype,
+            "activation": self.activation,
+            "gate": self.gate,
+        }
+        yield Activate(**gating)
+        yield ActivateBackward(**gating, weighted=True)
+        if self.down_bias:  # its share in the gradient of expert_weights
+            yield Gemm(n=self.experts, k=self.hidden, dtype=self.dtype, out="fp32", sms=self.sms)
+
     def call(self, tensors: Tensors) -> partial[Any]:
         m, hidden, width, experts = self.m or 1, self.hidden, self.width, self.experts
         biases = {"gate_up_bias": (self.gate_up_bias, 2 * width), "down_bias": (self.down_bias, hidden)}
@@ -90,7 +125,7 @@ def _describe(block: Block, options: Options) -> Iterator[Shape]:
     else:
         stored = {"layout": "nn" if gate_up.stride(-1) == 1 else "nt"}
     named: dict[str, Any] = {"activation": options.activation or "none", "gate": options.gate}
-    if width:
+    if x.numel() and ids.numel() and experts and width:
         yield Moe(
             m=power_of_two_above(len(x)),
             hidden=hidden,

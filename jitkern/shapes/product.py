@@ -25,7 +25,7 @@ from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.record import DESCRIBERS
 from jitkern.runtime.tuned import SUBJECTS
 from jitkern.shapes.activate import ActivateBackward
-from jitkern.shapes.quantize import BLOCKS, BlockName, Quantize
+from jitkern.shapes.quantize import BLOCKS, BlockName, Quantize, QuantizeBothWays
 from jitkern.shapes.shape import Shape
 from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, META, FloatType, Tensors
 
@@ -122,16 +122,33 @@ class Product(Shape):
         inputs: Any = {"m": self.m, "n": k, "k": n, **common, **along_m}
         weights: Any = {"m": n, "n": k, "k": self.m, **common, **along_k}
         if self.scaled:
-            yield kind(**inputs)
-            yield kind(**weights, b_scales="128x1", out="fp32", accumulate=True)
-            yield Quantize(block="128x128")
-            yield Quantize(transposed=True, groups=along_k.get("groups"))
+            yield from self._fp8_backward(kind(**inputs), kind(**weights, b_scales="128x1"), along_k.get("groups"))
         elif self.layout[1] == "t":
             yield kind(**inputs, layout="nn")
             yield kind(**weights, layout="tn")
         else:
             yield kind(**inputs)
             yield kind(**weights | {"m": k, "n": n}, layout="tn")
+
+    def _fp8_backward(self, inputs: "Product", weights: "Product", groups: int | None) -> Iterator[Shape]:
+        """jitkern.nn's gradients have the type of a 16-bit or float32 tensor. DeepGEMM's users add to float32."""
+        half: Any = "fp16" if self.out == "fp16" else "bf16"
+        yield Quantize(dtype=half)
+        yield Quantize(dtype=half, transposed=True, groups=groups)
+        yield replace(weights, out="fp32", accumulate=True)
+        for dtype in half, "fp32":
+            out: Any = None if dtype == "bf16" else dtype
+            yield from (replace(product, out=out) for product in (inputs, weights))
+            yield from (Quantize(dtype=dtype, block="128x128", transposed=each) for each in (False, True))
+            yield QuantizeBothWays(dtype=dtype, groups=groups)
+
+    def _through_activation(self) -> Iterator[Shape]:
+        """The backward pass recomputes the activation's argument."""
+        if self.activation or self.gate:
+            yield replace(self, n=self.b_columns, activation=None, gate=None, out="fp32")
+            half: Any = self.dtype if not self.scaled else "fp16" if self.out == "fp16" else "bf16"
+            activation, gate = self.activation or "none", self.gate or "none"
+            yield ActivateBackward(n=self.n, dtype=half, activation=activation, gate=gate, x="fp32")
 
     def _a(self, tensors: Tensors, *shape: int) -> Matrix:
         if self.scaled:
@@ -180,10 +197,7 @@ class Gemm(Product):
         return not self.batched_b and super().tokens_along_k
 
     def gradients(self) -> Iterator[Shape]:
-        if self.activation:
-            yield replace(self, activation=None, out="fp32")
-            half: Any = "bf16" if self.scaled else self.dtype
-            yield ActivateBackward(n=self.n, dtype=half, activation=self.activation, gate=self.gate or "none", x="fp32")
+        yield from self._through_activation()
         if not self.batched_b:
             yield from self._backward(Gemm, {}, {})
 
@@ -230,10 +244,17 @@ class GroupedGemm(Product):
             share = ceil_div(most_tokens, groups) + _SECTION if self.form == "spans" else most_tokens
             yield from Product.variations(replace(self, groups=groups), share)
 
-    def gradients(self) -> Iterator[Shape]:
+    def autograd(self) -> Iterator[Shape]:
+        yield from self._through_activation()
         if self.form in ("offsets", "spans"):
             along_m, along_k = ({"groups": self.groups, "form": form} for form in (self.form, "k_offsets"))
             yield from self._backward(GroupedGemm, along_m, along_k)
+            if self.bias:
+                half: Any = "bf16" if self.scaled else self.dtype
+                yield bias_gradient(self.b_columns, self.groups, half, self.bias)
+
+    def gradients(self) -> Iterator[Shape]:
+        yield from self.autograd()
         if self.form == "spans":  # DeepGEMM's groups along K, which add to float32
             recipe: Any = (
                 {"b_scales": "128x1", "form": "list"} if self.scaled else {"layout": "tn", "form": "k_offsets"}
@@ -278,6 +299,12 @@ class GroupedGemm(Product):
                 tables["rows"] = tensors.shuffled(1, groups * m)[0]
             call = product(a(groups * m, k), b(groups, k, columns), **tables, out=out(groups * m, n))
         return call  # type: ignore[no-any-return]
+
+
+def bias_gradient(columns: int, groups: int, dtype: Any, bias: FloatType) -> GroupedGemm:
+    """The sum of each group's rows, as a product with a row of ones."""
+    out = None if bias == dtype else bias
+    return GroupedGemm(m=1, n=columns, dtype=dtype, layout="tn", out=out, groups=groups, form="k_offsets")
 
 
 def buckets(most_tokens: int) -> Iterator[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""A model's layers as the shapes that one rank calls, split and fused as vLLM and SGLang do it."""
+"""A model's layers as the shapes that one rank calls, split and fused as vLLM, SGLang and transformers do it."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +10,12 @@ from transformers.pytorch_utils import Conv1D
 
 from jitkern.attention.paged_problem import LATENT_DIMS
 from jitkern.errors import JitkernError
+from jitkern.integrations.transformers.activations import activation_name
+from jitkern.integrations.transformers.experts import gating_of
+from jitkern.integrations.transformers.linears import is_gated_mlp
 from jitkern.runtime.integers import round_up
-from jitkern.shapes.attention import Attention, MergeAttention, PagedAttention
+from jitkern.shapes.attention import Attention, Heads, MergeAttention, PagedAttention
+from jitkern.shapes.moe import Moe
 from jitkern.shapes.product import Gemm, GroupedGemm, Product
 from jitkern.shapes.quantize import Quantize
 from jitkern.shapes.shape import Shape
@@ -83,6 +87,10 @@ class _Layer:
             if all(isinstance(getattr(module, name, None), nn.Linear) for name in names):
                 parts = [self._child(name)._projection() for name in names]
                 yield from self._child(names[0])._stored(replace(parts[0], n=sum(part.n for part in parts)))
+        if self.tp == 1 and is_gated_mlp(module) and (activation := activation_name(module.act_fn)):
+            gate = self._child("gate_proj")
+            if not (product := gate._projection()).bias:
+                yield from gate._stored(replace(product, activation=activation, gate="halves"))
         if isinstance(module, nn.Linear | Conv1D) or (self._leaf in _ROUTERS and list(matrices) == ["weight"]):
             yield from self._linear()
         elif "down_proj" in matrices and matrices["down_proj"].dim() == 3:
@@ -172,6 +180,22 @@ class _Layer:
             products += [replace(product, layout="nn") for product in (fused, down)]
         for product in products:
             yield from self._stored(product)
+        yield from self._moe(up, transposed)
+
+    def _moe(self, up: GroupedGemm, transposed: bool) -> Iterator[Shape]:
+        module = self.module
+        top = _first(getattr(module, "config", None), "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+        if not (top and hasattr(module, "has_gate") and (gating := gating_of(module))):
+            raise _Unmapped("moe cannot run it; only its grouped products are")
+        dtype, fp8 = self.checkpoint.dtype, self.fp8
+        options: dict[str, Any] = {"hidden": up.k, "activation": gating[0], "gate": gating[1]}
+        if module.has_bias:
+            options |= {"gate_up_bias": dtype, "down_bias": dtype}
+        if fp8 and fp8.covers(self.name):
+            options |= {"weights": "fp8", "scales": fp8.weights}
+        elif transposed:
+            options["layout"] = "nn"
+        yield Moe(width=up.n, experts=up.groups, top=top, dtype=dtype, **options)
 
     def _attention(self) -> Iterator[Shape]:
         module, config = self.module, getattr(self.module, "config", None)
@@ -195,10 +219,14 @@ class _Layer:
             sinks=dtype if hasattr(module, "sinks") else None,
         )
         latent = getattr(module, "kv_lora_rank", None)
+        shapes: list[Heads] = [shape]
         cached = PagedAttention(**vars(shape), append=dtype)
+        if (shape.causal or getattr(config, "is_encoder_decoder", False)) and not (dim | v_dim) % 8:
+            shapes.append(cached)
+        # Servers decode on the latent cache, where transformers expands it.
         if latent and (latent + module.qk_rope_head_dim, latent) == LATENT_DIMS:
-            cached = replace(cached, kv_heads=1, dim=LATENT_DIMS[0], v_dim=latent)
-        for each in (shape, cached) if shape.causal else (shape,):
+            shapes.append(replace(cached, kv_heads=1, dim=LATENT_DIMS[0], v_dim=latent))
+        for each in shapes:
             yield each
             if shape.sinks:  # which servers keep in either type
                 yield replace(each, sinks="fp32")

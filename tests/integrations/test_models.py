@@ -135,11 +135,11 @@ def test_a_gated_mlp_is_one_product_while_that_is_the_same(change, monkeypatch):
 
 
 def test_what_cannot_be_served_is_refused():
-    with pytest.raises(JitkernError, match="Qwen3MoeExperts has Tanh"):
+    with pytest.raises(JitkernError, match="Qwen3MoeExperts activates them in another way"):
         with_jitkern(eager_model("qwen3_moe", hidden_act="tanh"))(tokens(1, 4))
     model = with_jitkern(eager_model("gpt_oss"))
     model.model.layers[0].mlp.experts.limit = 5.0
-    with pytest.raises(JitkernError, match="GptOssExperts has a gate of its own"):
+    with pytest.raises(JitkernError, match="GptOssExperts activates them in another way"):
         model(tokens(1, 4))
     model = as_fp8_checkpoint(eager_model("llama"))
     model.model.layers[1].mlp.down_proj.block_size = (64, 64)

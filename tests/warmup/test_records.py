@@ -169,6 +169,33 @@ def test_training_warms_the_backward_of_attention_and_experts(cli, quick_compile
     assert not missing(partial(grouped_gemm, grad.T, meta(200, 256), offsets))
 
 
+def _trained(*shape, dtype=torch.bfloat16):
+    return meta(*shape, dtype=dtype).requires_grad_()
+
+
+TRAINING = {
+    "gemm n=512 k=256 activation=silu gate=halves": lambda: gemm(
+        _trained(50, 256), _trained(1024, 256).T, activation="silu", gate="halves"
+    ),
+    "gemm n=512 k=256 dtype=fp8": lambda: jitkern.nn.linear(_trained(50, 256), _trained(512, 256), fp8=True),
+    "grouped_gemm n=512 k=256 dtype=fp8 groups=4": lambda: jitkern.nn.grouped_linear(
+        _trained(50, 256), _trained(4, 512, 256), table(4), fp8=True
+    ),
+    "grouped_gemm n=128 k=256 bias=fp32 activation=gelu gate=interleaved groups=4": lambda: grouped_gemm(
+        _trained(50, 256), _trained(4, 256, 256).mT, table(4), bias=_trained(4, 256, dtype=F32), activation="gelu",
+        gate="interleaved",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("shape", TRAINING)
+def test_training_warms_all_that_a_step_records(shape, recording, cli, quick_compiler):
+    cli("warmup", shape, "--training", "--max-tokens", 64)
+    TRAINING[shape]().sum().backward()
+    assert len(read_lines(recording)) >= 4
+    assert cli("warmup", recording, "--max-tokens", 64, "--json").json["compiled"] == 0
+
+
 def test_deep_gemms_flat_groups_are_recorded(recording, device):
     pairs = [(fp8(rows, 384).values.flatten(), fp8(rows, 384).scales) for rows in (64, 128)]
     pairs = [[torch.zeros_like(tensor, device=device) for tensor in pair] for pair in pairs]

@@ -3,7 +3,9 @@
 import torch
 from transformers import activations
 
-_NAMES: dict[object, str] = {
+from jitkern.shapes.product import ActivationName
+
+_NAMES: dict[object, ActivationName] = {
     activations.SiLUActivation: "silu",
     torch.nn.SiLU: "silu",
     torch.nn.functional.silu: "silu",
@@ -14,5 +16,5 @@ _NAMES: dict[object, str] = {
 }
 
 
-def activation_name(function: object) -> str | None:
+def activation_name(function: object) -> ActivationName | None:
     return _NAMES.get(type(function) if isinstance(function, torch.nn.Module) else function)

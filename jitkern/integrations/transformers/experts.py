@@ -19,7 +19,12 @@ _CLAMPED_SILU = (1.702, 7.0)  # its alpha and limit
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """For transformers' ExpertsInterface, with 16-bit or block-FP8 weights."""
-    activation, gate = gating_of(self)
+    if (gating := gating_of(self)) is None:
+        raise JitkernError(
+            'experts_implementation="jitkern" takes gated experts with SiLU, GELU, ReLU or gpt-oss\'s clamped SiLU, '
+            f'but {type(self).__name__} activates them in another way; use "grouped_mm"'
+        )
+    activation, gate = gating
     gate_up, down = self.gate_up_proj, self.down_proj
     if down.itemsize == 1:
         check_fp8_module(self)
@@ -40,7 +45,7 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     )
 
 
-def gating_of(experts: Any) -> tuple[str, str]:
+def gating_of(experts: Any) -> tuple[str, str] | None:
     """`moe`'s activation and gate. A model may override `_apply_gate` with anything, so only known ones pass."""
     rule = type(experts)._apply_gate if experts.has_gate else None
     if rule is FP8Experts._apply_gate:
@@ -52,8 +57,4 @@ def gating_of(experts: Any) -> tuple[str, str]:
         return activation, "halves"
     if rule is GptOssExperts._apply_gate and (experts.alpha, experts.limit) == _CLAMPED_SILU:
         return "clamped_silu", "interleaved"
-    found = experts.act_fn if rule is _default_apply_gate else "a gate of its own" if rule else "no gate"
-    raise JitkernError(
-        'experts_implementation="jitkern" takes gated experts with SiLU, GELU, ReLU or gpt-oss\'s clamped SiLU, but '
-        f'{type(experts).__name__} has {found}; use "grouped_mm"'
-    )
+    return None

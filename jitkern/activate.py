@@ -10,6 +10,7 @@ from jitkern.errors import JitkernError, refuse_gradients
 from jitkern.gemm.epilogue import check_gating
 from jitkern.gemm.operands import HALF_TYPES, OUT_TYPES
 from jitkern.gemm.problem import Activation, Gate
+from jitkern.operators import dispatch, intercepted
 from jitkern.reference import activate as reference
 from jitkern.runtime.arguments import check_tensor, is_aligned
 from jitkern.runtime.device import resolve
@@ -61,6 +62,8 @@ def activate(
 
     `count` is one int32 on the device. The rows from there on are left uninitialised.
     """
+    if intercepted(x):
+        return dispatch("activate", x, activation, gate, count)  # type: ignore[no-any-return]
     return _call(x, None, None, count, activation, gate, None)[0]
 
 
@@ -79,6 +82,8 @@ def activate_backward(
     With float32 `weights` [rows], `grad` is that of `activate(x) * weights[:, None]`. That product and the weights'
     gradient are returned too, and the latter is zero from `count` on.
     """
+    if intercepted(grad, x):
+        return dispatch("activate_backward", grad, x, activation, gate, weights, count, dtype)
     results = _call(x, grad, weights, count, activation, gate, dtype)
     return results[0] if weights is None else tuple(results)
 

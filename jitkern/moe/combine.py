@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from jitkern.operators import dispatch, intercepted
 from jitkern.reference import moe as reference
 from jitkern.runtime.arguments import is_aligned
 from jitkern.runtime.device import resolve
@@ -34,6 +35,8 @@ class _Sizes(NamedTuple):
 
 def combine(y: Tensor, rows: Tensor, weights: Tensor | None, top: int) -> Tensor:
     """[tokens, columns] from a contiguous 16-bit y and a Routing's `rows`. `weights` are [tokens, top], or all 1."""
+    if intercepted(y):
+        return dispatch("combine", y, rows, weights, top)  # type: ignore[no-any-return]
     key = (signature(y), signature(weights), top, warm_key())
     return (_combiners.get(key) or _combiners.remember(key, prepare_combine(y, weights, top)))(y, rows, weights)
 

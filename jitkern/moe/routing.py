@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from jitkern.operators import dispatch, intercepted
 from jitkern.reference import moe as reference
 from jitkern.reference.moe import Routing
 from jitkern.runtime.device import resolve
@@ -39,15 +40,21 @@ class _Sizes(NamedTuple):
 
 def route(expert_ids: torch.Tensor, experts: int) -> Routing:
     """For int32 or int64 ids [tokens, top]. Each expert's pairs keep their order."""
+    if intercepted(expert_ids):
+        return _split(dispatch("routing_table", expert_ids, experts), table_sizes(expert_ids.numel(), experts))
     key = (signature(expert_ids), experts, warm_key())
     return (_routers.get(key) or _routers.remember(key, prepare_route(expert_ids, experts)))(expert_ids)
 
 
+def routing_table(expert_ids: torch.Tensor, experts: int) -> torch.Tensor:
+    """`route` as one tensor, since the results of an operator may not share memory."""
+    return torch.cat([table.flatten() for table in route(expert_ids, experts)])
+
+
 def empty_routing(pairs: int, experts: int, device: torch.device) -> Routing:
     """Uninitialised, in one allocation."""
-    sizes = _table_sizes(pairs, experts)
-    *tables, spans = torch.empty(sum(sizes), dtype=torch.int32, device=device).split_with_sizes(sizes)
-    return Routing._make((*tables, spans.view(-1, 3)))
+    sizes = table_sizes(pairs, experts)
+    return _split(torch.empty(sum(sizes), dtype=torch.int32, device=device), sizes)
 
 
 def plan_route(expert_ids: torch.Tensor, experts: int) -> Plan:
@@ -86,8 +93,13 @@ def prepare_route(expert_ids: torch.Tensor, experts: int) -> Router:
     return run
 
 
-def _table_sizes(pairs: int, experts: int) -> tuple[int, ...]:
-    return experts, pairs, pairs, pairs, 3 * min(experts, pairs)
+def table_sizes(pairs: int, experts: int) -> tuple[int, ...]:
+    return experts, pairs, pairs, pairs, 3 * (min if isinstance(pairs, int) else torch.sym_min)(experts, pairs)
+
+
+def _split(table: torch.Tensor, sizes: tuple[int, ...]) -> Routing:
+    *tables, spans = table.split_with_sizes(sizes)
+    return Routing._make((*tables, spans.view(-1, 3)))
 
 
 @cache

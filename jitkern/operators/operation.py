@@ -35,7 +35,7 @@ class Operation:
     fake: Function
     differentiable: Function | None = None
     results: int | None = 1  # the most tensors that it returns, or None for a list
-    block: Callable[[Arguments], Block] | None = None  # of the result, if that may be an Fp8
+    blocks: Callable[[Arguments], Sequence[Block]] | None = None  # of each result, if they may be Fp8
     casts: Sequence[str] = ()  # under autocast
     # What a call writes if it is given a certain argument, or under None, in any case. The first that applies counts.
     writes: Mapping[str | None, Sequence[str]] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class Operator:
         # A graph takes its scratch memory from torch, which then knows how long it is needed.
         dropped = ("workspace", "out") if operation.has_out and not self.takes_out else ("workspace",)
         self.schema = Schema(operation.function, operation.types, written, dropped)
-        self.count = 0 if given == "out" and (operation.block or operation.results != 2) else operation.results
+        self.count = 0 if given == "out" and (operation.blocks or operation.results != 2) else operation.results
         name = operation.name if given is None else f"{operation.name}_with_{given}"
         returns = "Tensor[]" if self.count is None else f"({', '.join(['Tensor'] * self.count)})"
         _LIBRARY.define(f"{name}({self.schema.text}) -> {returns}", tags=(torch.Tag.needs_exact_strides,))
@@ -92,13 +92,14 @@ class Operator:
         results = self.overload(*self.schema.flatten(arguments))
         if self.count is None:
             return results
-        out = [arguments["out"]] if self.takes_out and arguments["out"] is not None else []
         results = (results,) if self.count == 1 else results or ()
-        found = [*out, *[result for result in results if result is not None]]
-        if len(found) < 2:
-            return found[0] if found else None
-        block = self.operation.block
-        return tuple(found) if block is None else Fp8(found[0], found[1], block(arguments), *found[2:])
+        if self.takes_out and arguments["out"] is not None:
+            results = (arguments["out"], *results[1:])
+        elif self.operation.blocks is not None:
+            results = _assembled(results, self.operation.blocks(arguments))
+            return results[0] if len(results) == 1 else results
+        found = tuple([result for result in results if result is not None])
+        return found if len(found) > 1 else found[0] if found else None
 
     def _run(self, *flat: Any) -> Any:
         arguments = self.schema.rebuild(flat)
@@ -133,13 +134,23 @@ class Operator:
         """The operator's result, from the function's."""
         if self.count in (None, 0, 1):
             return None if self.count == 0 else result
-        if isinstance(result, Fp8):
-            results = [result.values, result.scales, result.offsets]
-        else:
-            results = [result] if isinstance(result, Tensor) else [*result]
+        results = [*result] if isinstance(result, tuple | list) else [result]
+        if self.operation.blocks is not None:
+            return tuple([tensor for each in results for tensor in _parts(each)[: self.count // len(results)]])
         if self.takes_out and arguments.get("out") is not None:
             results[0] = None
-        return (*results, None, None, None)[: self.count]
+        return (*results, *[None] * (self.count - len(results)))
+
+
+def _parts(result: Tensor | Fp8 | None) -> tuple[Any, Any, Any]:
+    return (result.values, result.scales, result.offsets) if isinstance(result, Fp8) else (result, None, None)
+
+
+def _assembled(parts: Sequence[Any], blocks: Sequence[Block]) -> tuple[Any, ...]:
+    """Each result has an equal share of the parts."""
+    size = len(parts) // len(blocks)
+    shares: list[Any] = [(block, *parts[i * size : (i + 1) * size]) for i, block in enumerate(blocks)]
+    return tuple([x if scales is None else Fp8(x, scales, block, *rest) for block, x, scales, *rest in shares])
 
 
 def _cast(value: Any) -> Any:

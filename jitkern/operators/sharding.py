@@ -30,7 +30,7 @@ class Rule(NamedTuple):
 
 
 def _gemm(given: Arguments) -> Rule:
-    a, b, gate = given["a"].shape, given["b"].shape, given.get("gate")
+    a, b, gate = given["a"].shape, given["b"].shape, given["gate"]
     if given["out_dtype"] in FP8_TYPES:
         raise JitkernError("gemm on DTensors cannot return an Fp8; call it on their to_local()")
     batch = range(2 - max(len(a), len(b)), 0)
@@ -40,6 +40,12 @@ def _gemm(given: Arguments) -> Rule:
     splits += [] if gate or given["activation"] else ["k"]
     arguments: dict[str, Dims] = {"a": [*left, "m", "k"], "b": [*right, "k", "n"], "bias": "n"}
     return Rule(arguments, [[*batch, "m", "n"], None], splits, {"n": b[-1] // 2} if gate else {}, "bias")
+
+
+def _activate_backward(given: Arguments) -> Rule:
+    """As gemm's backward pass calls it."""
+    even = {"n": given["grad"].shape[-1]} if given["gate"] else {}
+    return Rule({"grad": "mn", "x": "mn"}, ["mn", None, None], "m" if given["gate"] == "halves" else "mn", even)
 
 
 def _attention(given: Arguments) -> Rule:
@@ -91,8 +97,8 @@ def _placement(dims: Dims, split: str | int | None, otherwise: Placement) -> Pla
 
 
 # Not through register_sharding, which cannot refuse uneven splits and leaves strings out of the key of its cache.
-for _name, _describe in (("gemm", _gemm), ("attention", _attention), ("attention_backward", _attention_backward)):
-    _operator = OPERATIONS[_name].operators[-1]
+for _describe in (_gemm, _activate_backward, _attention, _attention_backward):
+    _operator = OPERATIONS[_describe.__name__.removeprefix("_")].operators[-1]
     DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
         _operator.overload, partial(_strategy, _operator, _describe), RuntimeSchemaInfo(static_argnum=0)
     )

@@ -8,6 +8,7 @@ import torch
 
 from jitkern.errors import JitkernError, refuse_gradients
 from jitkern.fp8 import SCALE_BLOCK, Fp8
+from jitkern.operators import dispatch, intercepted
 from jitkern.quantize.planner import PIECE, cast_constants, pad_groups
 from jitkern.quantize.problem import INPUT_TYPES, Problem, describe
 from jitkern.reference import quantize as reference
@@ -72,6 +73,8 @@ def quantize_both_ways(
 
     `rows` are int32 and clamped to x. What lies past the last group is left uninitialised in both results.
     """
+    if intercepted(x):
+        return dispatch("quantize_both_ways", x, rows, offsets, by_rows, by_columns)  # type: ignore[no-any-return]
     key = (signature(x), signature(rows), signature(offsets), by_rows, by_columns, warm_key())
     prepared = _prepared.get(key) or _prepared.remember(key, _prepare(x, rows, offsets, (by_rows, by_columns)))
     if x.requires_grad and torch.is_grad_enabled():

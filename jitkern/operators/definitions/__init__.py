@@ -1,3 +1,3 @@
 """Each operation's result shapes and gradients. Importing this registers the operators."""
 
-from jitkern.operators.definitions import attention, products, quantize  # noqa: F401
+from jitkern.operators.definitions import attention, products, quantize, training  # noqa: F401

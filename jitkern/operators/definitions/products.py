@@ -45,7 +45,7 @@ def _moe(x: Tensor) -> Tensor:
 
 
 _PRODUCT: dict[str, Any] = {"casts": ("a", "b"), "writes": {"out": ("out",)}}
-_MAY_BE_FP8: dict[str, Any] = {"results": 2, "block": lambda _: (1, SCALE_BLOCK)}
+_MAY_BE_FP8: dict[str, Any] = {"results": 2, "blocks": lambda _: [(1, SCALE_BLOCK)]}
 
 Operation(gemm, _gemm, partial(differentiable_gemm, gemm), **_PRODUCT, **_MAY_BE_FP8)
 Operation(

@@ -19,4 +19,4 @@ def empty_fp8(x: Tensor, block: Block, offsets: Tensor | None, dtype: torch.dtyp
     )
 
 
-Operation(quantize, empty_fp8, results=3, block=lambda given: normal_block(given["block"], given["x"].shape))
+Operation(quantize, empty_fp8, results=3, blocks=lambda given: [normal_block(given["block"], given["x"].shape)])

@@ -180,7 +180,8 @@ def moe_trained_in_fp8(x, gate_up, down, logits):
     return jitkern.moe(x, gate_up.mT, down.mT, ids, weights, fp8=True)
 
 
-@case(lambda r, t: (r(2, t, 128), r(256, 128), r(256)), (0, 1, 2), token_counts=(130, 256, 300))
+# It also asks whether the tokens fill the rows of the transposed FP8 copy, which are padded to 16.
+@case(lambda r, t: (r(2, t, 128), r(256, 128), r(256)), (0, 1, 2), token_counts=(130, 250, 301))
 def linear_trained_in_fp8(x, w, bias):
     return jitkern.nn.functional.linear(x, w, bias, fp8=True)
 

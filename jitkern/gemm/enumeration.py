@@ -7,9 +7,9 @@ from jitkern.fp8 import SCALE_BLOCK
 from jitkern.gemm.config import Config
 from jitkern.gemm.problem import Gate, Grouping, Load, Traits
 from jitkern.gemm.resources import (
+    GATHER_SHARED_BYTES,
     HALF_SHARED_BYTES,
     fits_half,
-    fixed_bytes,
     is_staged,
     least_epilogue_bytes,
     live_registers,
@@ -50,6 +50,7 @@ _GATED_TILES: dict[str, list[tuple[int, ...]]] = {
 _FP8_ONLY = {(64, 16), (128, 32), (192, 128), (256, 112), (256, 128)}
 _SPLITS = (2, 3, 4, 5, 8)
 _MOST_STAGES = 16
+_MOST_GATHERED = 128  # tokens, whose places fill the registers of two loading warps
 
 
 @lru_cache(maxsize=256)
@@ -77,6 +78,8 @@ def _tilings(traits: Traits) -> Iterator[Config]:
         for block_m, consumers, *widths in rows:
             for block_n in widths:
                 if (block_m, block_n) in _FP8_ONLY and not (traits.scaled or traits.quantized or traits.parts > 1):
+                    continue
+                if traits.gathered and (block_n if family == "skinny" else block_m) > _MOST_GATHERED:
                     continue
                 if traits.quantized and block_n != SCALE_BLOCK:
                     continue
@@ -113,9 +116,11 @@ def _fits_registers(traits: Traits, config: Config) -> bool:
 
 def _stage_counts(traits: Traits, config: Config) -> list[int]:
     """As many as fit an SM; as many as fit half of one; or one fewer, which leaves room to store a tile at once."""
-    fixed = config.consumers * least_epilogue_bytes(traits, config) + fixed_bytes(traits, config)
+    fixed = config.consumers * least_epilogue_bytes(traits, config) + 8
     each = stage_bytes(traits, config)
     most, in_half = (min((room - fixed) // each, _MOST_STAGES) for room in (MAX_SHARED_BYTES, HALF_SHARED_BYTES))
+    if traits.gathered:
+        return [count for count in {min((GATHER_SHARED_BYTES - fixed) // each, most), most} if count >= 3]
     # Only in clusters, which the GPU spreads over its SMs. Lone blocks that start early can pair up on a few.
     if in_half >= 5 and fits_half(traits, config) and config.cluster > 1:
         return [in_half, most]

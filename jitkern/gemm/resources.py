@@ -11,6 +11,7 @@ from jitkern.runtime.tensor_map import widest_swizzle
 
 STEP_BYTES = 128  # of K in a stage: one swizzle span, and for FP8 one scale block
 HALF_SHARED_BYTES = (MAX_SHARED_BYTES - 1024) // 2  # each resident block reserves 1 KB
+GATHER_SHARED_BYTES = 195 * 1024  # leaves L1 the 60 KB through which gathered rows are in flight
 
 # Registers of a producer and of a consumer thread, by the number of consumer warpgroups. 0 leaves them equal.
 # A producer that leaves all loads to TMA makes do with 24.
@@ -42,13 +43,15 @@ def resources(traits: Traits, config: Config) -> Resources:
     a, b = (traits.b, traits.a) if config.swapped else (traits.a, traits.b)
     a_segment, b_segment = _segments(traits, config)
     piece_n = _piece_n(traits, config)
-    ring_bytes = config.stages * stage_bytes(traits, config) + fixed_bytes(traits, config)
+    ring_bytes = config.stages * stage_bytes(traits, config) + 8
     least = least_epilogue_bytes(traits, config)
     halved = ring_bytes + config.consumers * least <= HALF_SHARED_BYTES and fits_half(traits, config)
     staged_pieces, epilogue_bytes = 0, least
     if is_staged(traits, config):
         piece_bytes = 64 * piece_n * traits.out_dtype.itemsize
-        room = ((HALF_SHARED_BYTES if halved else MAX_SHARED_BYTES) - ring_bytes) // config.consumers
+        roomy = traits.gathered and ring_bytes + config.consumers * least <= GATHER_SHARED_BYTES
+        most = HALF_SHARED_BYTES if halved else GATHER_SHARED_BYTES if roomy else MAX_SHARED_BYTES
+        room = (most - ring_bytes) // config.consumers
         pieces = config.slabs * config.block_n // piece_n
         staged_pieces = ceil_div(pieces, ceil_div(pieces, room // piece_bytes))
         epilogue_bytes = staged_pieces * piece_bytes
@@ -65,7 +68,7 @@ def resources(traits: Traits, config: Config) -> Resources:
         staged_pieces=staged_pieces,
         epilogue_bytes=epilogue_bytes,
         shared_bytes=ring_bytes + config.consumers * epilogue_bytes,
-        threads=128 * config.consumers + (128 if config.consumers > 1 or traits.scaled else 64),
+        threads=128 * config.consumers + (128 if config.consumers > 1 or traits.scaled or traits.gathered else 64),
         registers=(24, 240)
         if config.consumers == 2 and not (traits.scaled or traits.gathered)
         else _REGISTERS[config.consumers],
@@ -123,11 +126,6 @@ def least_epilogue_bytes(traits: Traits, config: Config) -> int:
     if is_staged(traits, config):
         return min(8192, 64 * config.slabs * config.block_n * traits.out_dtype.itemsize)
     return (config.split - 1) * ceil_div(config.slabs * config.block_n // 8, config.split) * traits.parts * 128 * 16
-
-
-def fixed_bytes(traits: Traits, config: Config) -> int:
-    """A split's barrier, and where gathered rows start."""
-    return 8 + traits.gathered * 4 * (config.block_n if config.swapped else config.block_m)
 
 
 def operand_extents(traits: Traits, config: Config) -> tuple[int, int]:

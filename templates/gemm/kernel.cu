@@ -65,19 +65,49 @@ INLINE void load_operand(bool weights, const Params& p, Shared shared) {
     }
 }
 
-// What TMA cannot load: gathered tokens, and each operand's scales. Again a warp for each, since their pointers
-// together would not fit a producer's registers.
-template <typename Source>
-INLINE void load_by_lanes(u32 address, int stage_bytes, const Params& p, Shared shared, auto... more) {
+// What TMA cannot load. `start` takes a tile, and returns what loads a step of it into a stage.
+INLINE void load_by_lanes(const Params& p, Shared shared, auto start) {
     Slot<STAGES> slot;
     Scheduler scheduler;
     for (Work tile; scheduler.next(p, tile);) {
-        Source source(p, tile, more...);
+        auto load_step = start(tile);
 #pragma unroll 1
         for (int left = tile.steps(); left > 0; --left, slot.next()) {
             shared.ring().wait_empty(slot);
-            source.load_step(address + slot.stage * stage_bytes, shared.ring().full(slot.stage));
+            load_step(slot.stage, shared.ring().full(slot.stage));
         }
+    }
+}
+
+INLINE void gather_tokens(const Params& p, Shared shared) {
+    load_by_lanes(p, shared, [&](const Work& tile) {
+        return [=, gather = Gather(p, tile)](u32 stage, u32 full) mutable {
+            gather.load_step(shared.tokens(stage));
+            barrier_arrive_after_copies(full);
+        };
+    });
+}
+
+template <bool OF_A, bool OF_B> INLINE void load_scales(const Params& p, Shared shared) {
+    if constexpr (SCALED)
+        load_by_lanes(p, shared, [&](const Work& tile) {
+            return [=, a = ScalesA::Source(p, tile), b = ScalesB::Source(p, tile)](u32 stage, u32 full) mutable {
+                if (OF_A) a.load_step(shared.a_scales(stage).address, full);
+                if (OF_B) b.load_step(shared.b_scales(stage).address, full);
+            };
+        });
+}
+
+// The four warps of the producer. Scales have two where they can, since their pointers crowd one warp's registers.
+INLINE void produce(int warp, const Params& p, Shared shared) {
+    if constexpr (GATHERED) {
+        if (warp == 0) load_operand(true, p, shared);
+        else if (warp == 1) load_scales<true, true>(p, shared);
+        else gather_tokens(p, shared);
+    } else {
+        if (warp <= 1) load_operand(warp == 0, p, shared);
+        else if (warp == 2) load_scales<true, false>(p, shared);
+        else load_scales<false, true>(p, shared);
     }
 }
 
@@ -147,7 +177,7 @@ KERNEL(Params, p) {
         if (elect_one()) prefetch(warp == LOADER, p, shared);
     } else if (warp == 0 && elect_one()) {
         if constexpr (STAGED) prefetch_map(p.d[0]);
-        shared.ring().init((GATHERED ? 1 + 32 : 2) + ScalesA::ARRIVALS + ScalesB::ARRIVALS, 4 * TEAM);
+        shared.ring().init((GATHERED ? 1 + Gather::LANES : 2) + ScalesA::ARRIVALS + ScalesB::ARRIVALS, 4 * TEAM);
         if constexpr (SPLIT > 1) barrier_init(shared.sums_barrier(), 4 * CONSUMERS);
         fence_barrier_init();
     }
@@ -157,14 +187,7 @@ KERNEL(Params, p) {
 
     if (warp >= LOADER) {
         if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == LOADER || (warp == LOADER + 1 && !GATHERED)) load_operand(warp == LOADER || GATHERED, p, shared);
-        else if (GATHERED && warp == LOADER + 1)
-            load_by_lanes<Gather>(shared.tokens(), Shared::STAGE_BYTES, p, shared, shared.row_starts());
-        else if constexpr (SCALED) {
-            constexpr int APART = Shared::SCALES_BYTES;
-            if (warp == LOADER + 2) load_by_lanes<ScalesA::Source>(shared.a_scales(0).address, APART, p, shared);
-            else load_by_lanes<ScalesB::Source>(shared.b_scales(0).address, APART, p, shared);
-        }
+        produce(warp - LOADER, p, shared);
     } else {
         if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
         consume(p, shared, {int(u32(warp) / 4), int(u32(warp) % 4), lane_index()});

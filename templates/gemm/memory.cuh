@@ -8,8 +8,7 @@ using Ring = Pipeline<STAGES, CLUSTER_M * CLUSTER_N>;
 struct Shared {
     static constexpr int A_BYTES = A_PARTS * OperandA::BYTES, STAGE_BYTES = A_BYTES + B_PARTS * OperandB::BYTES,
                          SCALES_BYTES = ScalesA::BYTES + ScalesB::BYTES;
-    static constexpr int EPILOGUE = STAGES * STAGE_BYTES, ROW_STARTS = EPILOGUE + CONSUMERS * EPILOGUE_BYTES;
-    static constexpr int SCALES = ROW_STARTS + Gather::BYTES;
+    static constexpr int EPILOGUE = STAGES * STAGE_BYTES, SCALES = EPILOGUE + CONSUMERS * EPILOGUE_BYTES;
     static constexpr int RING = SCALES + STAGES * SCALES_BYTES, SUMS_BARRIER = RING + Ring::BYTES;
     static_assert(STAGE_BYTES % 1024 == 0 && SUMS_BARRIER + 8 == SHARED_BYTES);
 
@@ -22,8 +21,7 @@ struct Shared {
     INLINE OperandB b(u32 stage, int part = 0) const {
         return {{base + stage * STAGE_BYTES + A_BYTES + part % B_PARTS * OperandB::BYTES}};
     }
-    INLINE u32 tokens() const { return SWAPPED ? b(0).tile.address : a(0).tile.address; }
-    INLINE u32 row_starts() const { return base + ROW_STARTS; }
+    INLINE u32 tokens(u32 stage) const { return SWAPPED ? b(stage).tile.address : a(stage).tile.address; }
     INLINE ScalesA a_scales(u32 stage) const { return {base + SCALES + stage * SCALES_BYTES}; }
     INLINE ScalesB b_scales(u32 stage) const { return {base + SCALES + stage * SCALES_BYTES + ScalesA::BYTES}; }
     INLINE Ring ring() const { return {base + RING}; }

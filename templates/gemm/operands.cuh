@@ -67,40 +67,32 @@ template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct 
     }
 };
 
-// Tokens that a table names. TMA cannot follow one, so a warp copies their rows, eight lanes to a row.
-// Where the rows start is noted in shared memory, since a producer's registers are too few.
+// Tokens that a table names. TMA cannot follow one, so two warps copy their rows, eight lanes to a row.
 struct Gather {
-    static constexpr int TOKENS = SWAPPED ? BLOCK_N : BLOCK_M, UNIT = 16, BYTES = GATHERED * TOKENS * sizeof(u32);
-    u32 starts;
-    int count, column;  // of real tokens, and the lane's next byte in a row
+    static constexpr int TOKENS = SWAPPED ? BLOCK_N : BLOCK_M, UNIT = 16, LANES = 64, AT_ONCE = LANES / 8;
+    u32 starts[TOKENS / AT_ONCE];  // of the lane's rows, in units
+    int count, column;             // of real tokens from its first on, and the lane's next byte in a row
     const u8* source;
 
-    INLINE Gather(const Params& p, const Work& tile, u32 starts)
-        : starts(starts), count(lesser((SWAPPED ? tile.columns : tile.rows).size(), TOKENS)),
-          column(lane_index() % 8 * UNIT), source(p.source + column) {
-        sync_warp();
+    static INLINE int first_row() { return u32(thread_index()) % LANES / 8; }
+
+    INLINE Gather(const Params& p, const Work& tile)
+        : count((SWAPPED ? tile.columns : tile.rows).size() - first_row()), column(lane_index() % 8 * UNIT),
+          source(p.source + column) {
 #pragma unroll
-        for (int first = 0; first < TOKENS; first += 32)
-            if (const int i = first + lane_index(); first + 32 <= TOKENS || i < TOKENS)
-                store_shared(starts + 4 * i, token_at(p, tile, i) * u32(p.common.source_pitch / UNIT));
-        sync_warp();
+        for (int i = 0; i < TOKENS / AT_ONCE; ++i)
+            starts[i] = token_at(p, tile, first_row() + i * AT_ONCE) * u32(p.common.source_pitch / UNIT);
     }
 
-    INLINE void load_step(u32 address, u32 full) {
+    INLINE void load_step(u32 address) {
         constexpr int ROW_BYTES = DEPTH * sizeof(A);
         const int bytes = ROW_BYTES % STEP_BYTES ? clamp(ROW_BYTES - column, 0, UNIT) : UNIT;
-        const int own = lane_index() / 8 * 4;
-        u32 to = SharedTile<u8, TOKENS, STEP_BYTES>{address}.at(own, lane_index() % 8 * UNIT);
-        Words4 ahead = load_shared<Words4>(starts + 4 * own);
-#pragma unroll 2
-        for (int next = 16; next - 16 < count; next += 16, to += 16 * STEP_BYTES) {
-            const Words4 four = ahead;
-            ahead = load_shared<Words4>(starts + 4 * (lesser(next, TOKENS - 16) + own));
+        const u32 to = SharedTile<u8, TOKENS, STEP_BYTES>{address}.at(first_row(), lane_index() % 8 * UNIT);
 #pragma unroll
-            for (int i = 0; i < 4; ++i)
-                copy_part_async((to ^ i * UNIT) + i * STEP_BYTES, source + u64(four.word[i]) * UNIT, bytes);
+        for (int i = 0; i < TOKENS / AT_ONCE; ++i) {
+            pin(starts[i]);  // or each becomes an address, of twice the registers
+            if (i * AT_ONCE < count) copy_part_async(to + i * AT_ONCE * STEP_BYTES, source + u64(starts[i]) * UNIT, bytes);
         }
-        barrier_arrive_after_copies(full);
         column += STEP_BYTES, source += STEP_BYTES;
     }
 };

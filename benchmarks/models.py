@@ -21,11 +21,11 @@ from benchmarks.timing import side_stream
 from jitkern.integrations.transformers import NAME, replace_linears
 
 CONFIGS = Path(__file__).parent / "configs"
-LAYERS = {"llama-3.1-8b": 8, "qwen3-30b-a3b": 16}
+LAYERS = {"qwen3-30b-a3b": 16, "llama-3.1-8b": 8}
 TOKENS, CACHED = 4096, 2048
 
-_TURNS, _DECODE_STEPS = 5, 4
-_CAPACITY = CACHED + 64
+_TURNS, _DECODE_STEPS = 5, 8
+_CAPACITY = CACHED + 128
 _MOST_ERROR = 0.1  # of the median token's logits, between two 16-bit runs
 
 # transformers builds a full mask inside a capture. With no mask function registered it builds none, which is its best.

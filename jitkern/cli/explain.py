@@ -19,6 +19,7 @@ from jitkern.runtime.launch import Launch
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.selection import OPERATIONS, force, spell
 from jitkern.runtime.settings import overridden, settings
+from jitkern.shapes.moe import Moe
 from jitkern.shapes.product import Product
 from jitkern.shapes.shape import Shape
 from jitkern.shapes.tensors import META
@@ -78,7 +79,7 @@ def explain(
         "shape": str(shape),
         "sms": target.sms,
         "config": tuned.as_text(plan.config) if selectable else None,
-        "why": _reason(shape, plan, target) if selectable else "the only kernel" if launches else "the reference runs",
+        "why": _reason(shape, plan, target) if selectable else _without_choice(shape, plan),
         "JITKERN_KERNEL": force(shape.operation, plan.config) if selectable else None,
         "workspace_bytes": plan.workspace_bytes,
     }
@@ -96,6 +97,14 @@ def _with_size(shape: Shape) -> Shape:
     if not shape.tokens:
         raise JitkernError(f"the choice depends on the tokens, so give them too, as in: {shape.with_tokens(128)}")
     return shape
+
+
+def _without_choice(shape: Shape, plan: Plan) -> str:
+    if not plan.launches:
+        return "the reference runs"
+    if isinstance(shape, Moe):
+        return "its products are chosen as those of " + " and ".join(f"`{product}`" for product in shape.products())
+    return "the only kernel"
 
 
 def _reason(shape: Shape, plan: Plan, target: Target) -> str:

@@ -11,6 +11,7 @@ from jitkern.cli.warmup import compile_with_progress
 from jitkern.errors import JitkernError
 from jitkern.runtime import cache, tuned
 from jitkern.runtime.settings import overridden
+from jitkern.shapes.moe import Moe
 from jitkern.shapes.product import Product
 from jitkern.warmup import tuning
 from jitkern.warmup.coverage import MOST_TOKENS, target_sms
@@ -34,6 +35,7 @@ def tune(
 ) -> None:
     """Time the products' configs on this GPU, and store those that beat the present choice."""
     shapes = options.shapes_from(sources, tp, ep, dtype, training)
+    shapes = [part for shape in shapes for part in (shape.products() if isinstance(shape, Moe) else [shape])]
     products = [shape for shape in shapes if isinstance(shape, Product)]
     if others := sorted({shape.operation for shape in shapes if not isinstance(shape, Product)}):
         message = f"only gemm and grouped_gemm are tuned, not {' or '.join(others)}"

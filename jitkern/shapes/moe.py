@@ -16,7 +16,7 @@ from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.record import DESCRIBERS
 from jitkern.shapes.activate import Activate, ActivateBackward
 from jitkern.shapes.product import GateName, Gemm, GroupedGemm, buckets
-from jitkern.shapes.quantize import BLOCKS, Quantize
+from jitkern.shapes.quantize import BLOCKS
 from jitkern.shapes.shape import Shape, power_of_two_above
 from jitkern.shapes.tensors import DTYPE_NAMES, META, FloatType, Tensors
 
@@ -66,18 +66,28 @@ class Moe(Shape):
         for weights in None, META.normal("fp32", 1, self.top):
             yield from plan_combine(y, weights, self.top).kernels
 
-    def gradients(self) -> Iterator[Shape]:
-        """With gradients the activation is a step of its own, so the forward products differ too."""
+    def products(self) -> tuple[GroupedGemm, GroupedGemm]:
+        """The two that a call launches."""
         common: dict[str, Any] = {"groups": self.experts, "form": "spans", "sms": self.sms}
+        if self.m:
+            common["groups"] = min(self.experts, power_of_two_above(self.m * self.top))
+            common["m"] = ceil_div(self.m * self.top, common["groups"])
         if self.weights:
-            common |= {"dtype": "fp8", "b_scales": self.scales, "out": None if self.dtype == "bf16" else self.dtype}
-            yield Quantize(dtype=self.dtype)
+            common |= {"dtype": "fp8", "b_dtype": None if self.weights == "fp8" else self.weights}
+            common |= {"b_scales": self.scales, "out": None if self.dtype == "bf16" else self.dtype}
         else:
             common |= {"dtype": self.dtype, "layout": self.layout}
-        for product in (
-            GroupedGemm(n=2 * self.width, k=self.hidden, bias=self.gate_up_bias, gathered=True, **common),
+        activation = None if self.activation == "none" else self.activation
+        first = GroupedGemm(n=self.width, k=self.hidden, bias=self.gate_up_bias, gathered=True, **common)
+        return (
+            replace(first, activation=activation, gate=self.gate, out="fp8" if self.weights else None),
             GroupedGemm(n=self.hidden, k=self.width, bias=self.down_bias, **common),
-        ):
+        )
+
+    def gradients(self) -> Iterator[Shape]:
+        """With gradients the activation is a step of its own, so the first product differs too."""
+        first, second = (replace(each, m=None, groups=self.experts) for each in self.products())
+        for product in replace(first, n=first.b_columns, activation=None, gate=None, out=second.out), second:
             yield product
             yield from product.autograd()
         gating: dict[str, Any] = {

@@ -24,7 +24,7 @@ from jitkern.gemm.problem import Activation, Gate, Grouping, Load, Order, Proble
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.record import DESCRIBERS
 from jitkern.runtime.tuned import SUBJECTS
-from jitkern.shapes.activate import ActivateBackward
+from jitkern.shapes.activate import Activate, ActivateBackward
 from jitkern.shapes.quantize import BLOCKS, BlockName, Quantize, QuantizeBothWays
 from jitkern.shapes.shape import Shape
 from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, META, FloatType, Tensors
@@ -198,6 +198,10 @@ class Gemm(Product):
 
     def gradients(self) -> Iterator[Shape]:
         yield from self._through_activation()
+        if self.gate and not self.scaled:  # a gated MLP keeps its product, and activates it in a pass of its own
+            gating: Any = {"n": self.n, "dtype": self.dtype, "activation": self.activation or "none", "gate": self.gate}
+            yield from (replace(self, n=self.b_columns, activation=None, gate=None), Activate(**gating))
+            yield ActivateBackward(**gating)
         if not self.batched_b:
             yield from self._backward(Gemm, {}, {})
 

@@ -12,7 +12,7 @@ from jitkern.attention.paged_problem import LATENT_DIMS
 from jitkern.errors import JitkernError
 from jitkern.integrations.transformers.activations import activation_name
 from jitkern.integrations.transformers.experts import gating_of
-from jitkern.integrations.transformers.linears import is_gated_mlp
+from jitkern.integrations.transformers.mlp import is_gated_mlp
 from jitkern.runtime.integers import round_up
 from jitkern.shapes.attention import Attention, Heads, MergeAttention, PagedAttention
 from jitkern.shapes.moe import Moe

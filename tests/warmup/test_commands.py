@@ -254,3 +254,11 @@ def test_the_cache_commands_remove_only_what_jitkern_wrote(folder, tmp_path, cli
     assert removed("prune", "quantize") == {other}
     assert removed("clear") == {wanted, in_progress}
     assert removed("clear", "--tuned") == {choices}
+
+
+@pytest.mark.parametrize("fields", ["m=3", "m=700 weights=fp8", "m=90 layout=nn gate=interleaved down_bias=fp32"])
+def test_explain_names_the_products_of_moe(fields, cli):
+    facts = cli("explain", f"moe hidden=512 width=384 experts=48 top=4 {fields}", "--json").json
+    products = facts["why"].split("`")[1::2]
+    files = [cli("explain", product, "--json").json["launches"][0]["file"] for product in products]
+    assert len(files) == 2 and files == [each["file"] for each in facts["launches"] if "gemm" in each["kernel"]]

@@ -1,13 +1,24 @@
-"""The weights of transformers' block-FP8 modules."""
+"""transformers' block-FP8 modules."""
 
 from typing import Any
 
 import torch
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
+import jitkern
 from jitkern.errors import JitkernError
 from jitkern.fp8 import SCALE_BLOCK, Fp8
 
 _BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
+
+
+class BlockFp8Linear(FP8Linear):  # type: ignore[misc]
+    """A layer of a block-FP8 checkpoint. Its input is quantised in blocks of 1 x 128."""
+
+    def forward(self, input: torch.Tensor) -> Any:
+        tokens = input.flatten(0, -2) if input.dim() > 1 else input[None]
+        y = jitkern.gemm(tokens, transposed_fp8(self.weight, self.weight_scale_inv), bias=self.bias)
+        return y.view(*input.shape[:-1], self.out_features)
 
 
 def check_fp8_module(module: Any) -> None:

@@ -36,7 +36,7 @@ def scaled_dot_product_attention(
         is_causal, q_offset = True, _offset_of(attn_mask, is_causal, query.shape[-2], key.shape[-2])
 
     q, k, v, leading = query, key, value, None
-    if not (q.dim() == 4 and q.shape[0] == k.shape[0] and k.shape[:-2] == v.shape[:-2] and k.dim() == 4):
+    if not (q.dim() == k.dim() == 4 and k.shape[:-2] == v.shape[:-2] and q.shape[0] == k.shape[0] and q.shape[1] > 1):
         q, k, v, leading = _as_batches(q, k, v)
     if not (enable_gqa or k.shape[1] == q.shape[1] or k.shape[1] == 1):
         raise JitkernError(f"without enable_gqa, key must have query's {q.shape[1]} heads or 1, got {k.shape[1]}")
@@ -71,7 +71,7 @@ def _as_batches(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tens
     except RuntimeError:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
         raise JitkernError(f"the leading dimensions of query, key and value must broadcast, got {shapes}") from None
-    heads = query.shape[-3:-2] or kv_heads
+    heads = query.shape[-3:-2] if prod(query.shape[-3:-2]) != 1 or not kv_heads else kv_heads
     q, k, v = [
         tensor.expand(*batch, *count, -1, -1).reshape(prod(batch), prod(count), *tensor.shape[-2:])
         for tensor, count in zip(tensors, (heads, kv_heads, kv_heads), strict=True)

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from benchmarks import attention, attention_backward, decode, host, measure, timing, training
-from benchmarks.case import OURS, Workload, workloads
+from benchmarks.case import OURS, Workload
+from benchmarks.draw import cases_of
 from benchmarks.report import Row, Table, summarise, summary_table
 
 HOST_SUITES = {
@@ -35,6 +36,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("suites", nargs="+", choices=[*measure.SUITES, *HOST_SUITES])
     add("--group", default="", help="only the groups whose name holds this, such as bf16-small")
+    add("--draw", type=int, metavar="SEED", help="seeded cases from real models, instead of workloads.json")
     add("--dtype", help="only bf16 or fp8")
     add("--match", default="", type=re.compile, help="only the cases that this expression finds, such as ' m=16 '")
     add("--skip", default=[], type=lambda text: text.split(","), help="contenders to leave out: compat,deepgemm,...")
@@ -52,7 +54,7 @@ def chosen(options: argparse.Namespace) -> list[Workload]:
         workload
         for suite in options.suites
         if suite in measure.SUITES
-        for workload in workloads(suite)
+        for workload in cases_of(suite, options.draw)
         if options.group in workload.group
         and options.dtype in (None, workload.spec.get("dtype", "bf16"))
         and options.match.search(workload.label)

@@ -52,11 +52,15 @@ class Workload(NamedTuple):
 def workloads(suite: str) -> list[Workload]:
     found = []
     for spec in json.loads((_FOLDER / "workloads.json").read_text())[suite]:
-        label = " ".join(f"{name}={_spell(value)}" for name, value in spec.items())
+        label = label_of(spec)
         line = _recorded()[label]
         recorded = float(line["best_us"]) if line["best_us"] else None
         found.append(Workload(suite, spec, line["group"], label, float(line["limit_us"]), recorded))
     return found
+
+
+def label_of(spec: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={_spell(value)}" for name, value in spec.items())
 
 
 def check_close(actual: torch.Tensor, exact: torch.Tensor, tolerance: float = 0.02) -> float:
@@ -76,4 +80,6 @@ def _recorded() -> dict[str, dict[str, str]]:
 def _spell(value: object) -> str:
     if not isinstance(value, list):
         return str(value)
-    return str(value).replace(", ", "x") if isinstance(value[0], list) else f"{len(value)}:{sum(value)}"
+    if not isinstance(value[0], list):
+        return f"{len(value)}:{sum(value)}"
+    return str(value).replace(", ", "x") if len(value) < 3 else _spell([length for _, length in value])

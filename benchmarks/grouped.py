@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from math import ceil
 from types import ModuleType
 from typing import Any
 
@@ -28,14 +29,17 @@ from jitkern.runtime.integers import round_up
 _DEEP_GEMM_ALIGNMENT = 128
 
 
-def group_sizes(groups: int, mean: int) -> list[int]:
+def group_sizes(groups: int, mean: int, skew: float = 0) -> list[int]:
+    """With `skew`, log-normal with that deviation."""
     draws = random.Random(groups * mean)
+    if skew:
+        return [ceil(mean * draws.lognormvariate(-(skew**2) / 2, skew)) for _ in range(groups)]
     return [int(mean * draws.uniform(0.7, 1.3)) for _ in range(groups)]
 
 
-def contiguous(dtype: str, groups: int, rows: int, n: int, k: int) -> Case:
+def contiguous(dtype: str, groups: int, rows: int, n: int, k: int, skew: float = 0) -> Case:
     """Groups along M. DeepGEMM's interface needs each padded to 128 rows; jitkern's and torch's take them packed."""
-    sizes = group_sizes(groups, rows)
+    sizes = group_sizes(groups, rows, skew)
     padded = [round_up(size, _DEEP_GEMM_ALIGNMENT) for size in sizes]
 
     def operands(w: Operand, extents: list[int]) -> tuple[Any, Callable[[torch.Tensor], float]]:

@@ -14,16 +14,17 @@ from jitkern.runtime.integers import ceil_div, round_up
 
 Operand = torch.Tensor | Fp8
 
-ITEM_BYTES = {"bf16": 2, "fp8": 1}
+ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1}
 
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SAMPLED_ROWS = 16
 _DEEP_GEMM_MODULES = {"compat": "jitkern.compat.deep_gemm", "deepgemm": "deep_gemm"}
 
 
 def activations(dtype: str, device: torch.device, *shape: int) -> Operand:
     """[..., rows, K]. In FP8 with 1x128 blocks, whose scales run along the rows in 16-byte aligned columns."""
-    if dtype == "bf16":
-        return torch.randn(shape, dtype=torch.bfloat16, device=device)
+    if dtype in _HALF_TYPES:
+        return torch.randn(shape, dtype=_HALF_TYPES[dtype], device=device)
     values, scales = _quantized(shape, 1, device)
     *batch, rows, blocks = scales.shape
     columns = scales.new_empty(*batch, blocks, round_up(rows, 4))[..., :rows].mT
@@ -32,13 +33,13 @@ def activations(dtype: str, device: torch.device, *shape: int) -> Operand:
 
 def weights(dtype: str, device: torch.device, *shape: int) -> Operand:
     """[..., N, K]. In FP8 with 128x128 blocks."""
-    if dtype == "bf16":
-        return torch.randn(shape, dtype=torch.bfloat16, device=device)
+    if dtype in _HALF_TYPES:
+        return torch.randn(shape, dtype=_HALF_TYPES[dtype], device=device)
     return Fp8(*_quantized(shape, SCALE_BLOCK, device), (SCALE_BLOCK, SCALE_BLOCK))
 
 
-def poisoned(device: torch.device, *shape: int) -> torch.Tensor:
-    return torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)
+def poisoned(device: torch.device, *shape: int, dtype: str = "bf16") -> torch.Tensor:
+    return torch.full(shape, torch.nan, dtype=_HALF_TYPES.get(dtype, torch.bfloat16), device=device)
 
 
 def part(operand: Operand, index: Any) -> Operand:

@@ -7,6 +7,8 @@ from typing import Any
 
 from benchmarks.case import OURS, Workload
 
+_LEVEL = 0.97  # within what repeats differ by
+
 
 @dataclass
 class Row:
@@ -18,10 +20,14 @@ class Row:
     errors: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
+    def best(self, against: str) -> float | None:
+        """The time of the best `live` peer, of the best `recorded` one, or of the `limit`."""
+        if against == "live":
+            return min([time for peer, time in self.microseconds.items() if peer not in OURS], default=None)
+        return self.workload.recorded_us if against == "recorded" else self.workload.limit_us
+
     def ratio(self, name: str, against: str) -> float | None:
-        """Against the best `live` peer or the best `recorded` one."""
-        live = [time for peer, time in self.microseconds.items() if peer not in OURS]
-        best = min(live, default=None) if against == "live" else self.workload.recorded_us
+        best = self.best(against)
         return best / self.microseconds[name] if best and name in self.microseconds else None
 
     def as_json(self) -> dict[str, Any]:
@@ -51,11 +57,11 @@ class Table:
 
 
 def summarise(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
-    """The geometric mean and the worst ratio of each group."""
+    """For each group, the geometric mean, the worst ratio and how many cases are level with the peer or ahead."""
     for group in dict.fromkeys(row.workload.group for row in rows):
         members = [row for row in rows if row.workload.group == group]
         for name in OURS:
-            for against in ("live", "recorded"):
+            for against in ("live", "recorded", "limit") if name == "jitkern" else ("live", "recorded"):
                 ratios = {row.workload.label: ratio for row in members if (ratio := row.ratio(name, against))}
                 if ratios:
                     worst = min(ratios, key=ratios.__getitem__)
@@ -65,14 +71,18 @@ def summarise(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
                         "against": against,
                         "cases": f"{len(ratios)}/{len(members)}",
                         "mean": geometric_mean(ratios.values()),
+                        "level": sum(ratio >= _LEVEL for ratio in ratios.values()),
                         "worst": ratios[worst],
                         "worst_case": worst,
                     }
 
 
 def summary_table(rows: Sequence[Row]) -> str:
-    header = "| group            | through | against  | cases |  mean | worst | worst case |\n" + "|---" * 7 + "|"
-    line = "| {group:16} | {contender:7} | {against:8} | {cases:>5} | {mean:.3f} | {worst:.3f} | {worst_case} |"
+    header = (
+        f"| group            | through | against  | cases | ≥{_LEVEL} |  mean | worst | worst case |\n{'|---' * 8}|"
+    )
+    line = "| {group:16} | {contender:7} | {against:8} | {cases:>5} | {level:5} |"
+    line += " {mean:.3f} | {worst:.3f} | {worst_case} |"
     return "\n".join([header, *(line.format(**summary) for summary in summarise(rows))])
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import timing
-from benchmarks.case import workloads
+from benchmarks.draw import cases_of
 from benchmarks.measure import SUITES, plan_of
 from jitkern.gemm import cost
 from jitkern.gemm.config import Config
@@ -81,5 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("suites", nargs="+", choices=("dense", "contiguous", "masked", "k_grouped"))
     parser.add_argument("--configs", type=int, default=40, help="for each case")
     parser.add_argument("--out", type=Path, required=True, help="a JSON line is added for each case")
+    parser.add_argument("--draw", type=int, metavar="SEED", help="seeded cases instead of workloads.json")
     options = parser.parse_args()
-    sweep([(suite, each.spec) for suite in options.suites for each in workloads(suite)], options.configs, options.out)
+    chosen = [(suite, each.spec) for suite in options.suites for each in cases_of(suite, options.draw)]
+    sweep(chosen, options.configs, options.out)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from jitkern.attention.backward_config import STEP_STAGES, STRIP_ROWS, Config, choose
+from jitkern.attention.backward_config import STEP_STAGES, STRIP_ROWS, Config, choose, likely_longest, share_slots
 from jitkern.attention.forward import element_type, stored_columns
 from jitkern.attention.mask import Band
 from jitkern.attention.problem import Problem, Variant
@@ -25,12 +25,12 @@ from jitkern.runtime.wgmma import Wgmma
 from jitkern.runtime.workspace import Workspace
 
 # A call's addresses, in the order that its launches take them. NULL is for the starts that queries never have.
-Q, K, V, DOUT, OUT, LSE, DLSE, DQ, DK, DV, DELTA, REGIONS, COUNTERS, SUMS, NULL = range(15)
-CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, K_LENGTHS, K_STARTS = range(15, 20)
-SCRATCH = ("delta", "regions", "counters", "sums")
+Q, K, V, DOUT, OUT, LSE, DLSE, DQ, DK, DV, DELTA, REGIONS, COUNTERS, SUMS, SHARES, NULL = range(16)
+CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, K_LENGTHS, K_STARTS = range(16, 21)
+SCRATCH = ("delta", "regions", "counters", "sums", "shares")
 
 _MAP_SLOTS = (Q, K, V, DOUT, DQ, DK, DV)
-_POINTER_SLOTS = (DQ, DK, DV, LSE, DELTA, REGIONS, COUNTERS, SUMS)
+_POINTER_SLOTS = (DQ, DK, DV, LSE, DELTA, REGIONS, COUNTERS, SUMS, SHARES)
 _BOUND_SLOTS = (CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
 _PREPARE_SLOTS = (OUT, DOUT, DLSE, DELTA, REGIONS, COUNTERS, DQ, DK, DV, *_BOUND_SLOTS)
 
@@ -73,7 +73,9 @@ class Order(NamedTuple):
     """Mirrors backward_layout.cuh."""
 
     strips: Int64
+    arrivals: Int64
     splits: Int32
+    split_queries: Int32
     abreast: Int32
     final_abreast: Int32
     reversed: Int32
@@ -84,10 +86,10 @@ _PARAMETERS = Parameters(len(_MAP_SLOTS), len(_POINTER_SLOTS), (*[Strides] * 7, 
 _PREPARE_PARAMETERS = Parameters(0, len(_PREPARE_SLOTS), (Strides, Strides, Band, Extents, Sizes))
 
 
-def gradient_shapes(problem: Problem, splits: int = 1) -> list[tuple[int, ...]]:
-    """Of the dense dQ, dK and dV that the kernels write. Rows are padded to 16 bytes, and each split has its own."""
+def gradient_shapes(problem: Problem) -> list[tuple[int, ...]]:
+    """Of the dense dQ, dK and dV that the kernels write. Rows are padded to 16 bytes."""
     batch, dim, v_dim = problem.lse_shape[:-2], round_up(problem.variant.dim, 8), round_up(problem.variant.v_dim, 8)
-    keys = (*batch, problem.k_rows, problem.kv_heads * splits)
+    keys = (*batch, problem.k_rows, problem.kv_heads)
     return [(*batch, problem.q_rows, problem.heads, dim), (*keys, dim), (*keys, v_dim)]
 
 
@@ -95,21 +97,21 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
     """`strides` are those of q, k, v, dout and out as the kernels meet them."""
     if not (problem.tokens and problem.heads):
         return Plan("attention_backward", problem)
-    variant, config = problem.variant, choose(problem.variant, problem.group, target.selection)
-    shapes, size = gradient_shapes(problem, config.splits), variant.dtype.itemsize
+    variant, config = problem.variant, choose(problem, target)
+    shapes, size = gradient_shapes(problem), variant.dtype.itemsize
 
     # Each sequence may end in a partial strip. A tile that sees one block of keys needs no sums.
     strips = problem.tokens * config.pack // STRIP_ROWS + problem.sequences + 1
     summed = strips * problem.heads // config.pack if problem.k_rows > config.block_n else 0
-    counters = 1 + summed
+    slots = share_slots(problem, config) if config.splits > 1 else 0
+    counters = 1 + summed + check_limit("the number of split blocks of keys", slots, INT32_MAX)
     regions = {
         "delta": 4 * problem.tokens * problem.heads,
         "regions": _REGION_BYTES * problem.sequences,
         "counters": 4 * counters,
         "sums": 4 * summed * STRIP_ROWS * config.columns(variant)[0],
+        "shares": slots * (config.splits - 1) * config.share_bytes(variant),
     }
-    if config.splits > 1:
-        regions |= {"dk": prod(shapes[1]) * size, "dv": prod(shapes[2]) * size}
     workspace = Workspace(regions)
 
     check_limit("q's length times its heads for each KV head", problem.q_rows * problem.group, INT32_MAX // 2)
@@ -128,17 +130,21 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
     if check_limit("the number of blocks of keys", (blocks := blocks * problem.kv_heads * config.splits), INT32_MAX):
         operands = (q, k, v, dout, *gradients)
         kernel, maps = _length_free(variant, replace(config, splits=1), *[each[1:] for each in operands])
-        records = (*operands, _order(problem, config, strips, deterministic, target.sms), sizes, problem.scaling)
+        order = _order(problem, config, strips, 1 + summed, deterministic, target.sms)
+        records = (*operands, order, sizes, problem.scaling)
         launches.append(Launch(kernel, min(blocks, target.sms), _MAP_SLOTS + _POINTER_SLOTS, maps, records))
     return Plan("attention_backward", problem, config, tuple(launches), workspace)
 
 
-def _order(problem: Problem, config: Config, strips: int, strict: bool, sms: int) -> Order:
+def _order(problem: Problem, config: Config, strips: int, arrivals: int, strict: bool, sms: int) -> Order:
     mask = "even" if not problem.triangular else "causal" if problem.group == 1 else "grouped causal"
     waves, final_waves, is_reversed = _ORDERS[config.family, mask]
     if strict:  # every turn waits for the one before, so they must be further apart
         waves = max(waves, 1)
-    return Order(strips, config.splits, int(waves * sms), final_waves * sms, is_reversed, strict)
+    split_queries = ceil_div(likely_longest(problem, problem.q_rows), config.splits)
+    return Order(
+        strips, arrivals, config.splits, split_queries, int(waves * sms), final_waves * sms, is_reversed, strict
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -173,6 +179,7 @@ def _kernel(variant: Variant, config: Config) -> Kernel:
         "STEP_STAGES": STEP_STAGES,
         "SCORE_TILES": config.score_tiles,
         "OUTBOX_BYTES": config.outbox_bytes(variant),
+        "SHARE_BYTES": config.share_bytes(variant),
         "NARROW": config.family == "narrow",
     }
     widths = {config.block_m, dim, v_dim} if config.family == "narrow" else {config.block_n // 2, config.block_n}

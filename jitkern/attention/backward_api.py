@@ -137,8 +137,7 @@ def _reference_call(options: Options) -> Call:
 
 
 def _kernel_call(problem: Problem, plan: Plan, placed: Layout, device: Device) -> Call:
-    assert isinstance(plan.config, Config)
-    launches, scratch, splits = [bind(launch, device) for launch in plan.launches], plan.workspace, plan.config.splits
+    launches, scratch = [bind(launch, device) for launch in plan.launches], plan.workspace
     offsets = [scratch.regions[name].start for name in SCRATCH]
     shapes, dims = gradient_shapes(problem), (problem.variant.dim, problem.variant.dim, problem.variant.v_dim)
     copies, padded = any(placed.copied), any(dim % 8 for dim in dims)
@@ -154,21 +153,16 @@ def _kernel_call(problem: Problem, plan: Plan, placed: Layout, device: Device) -
         if copies:
             inputs = [readable(tensor) if copy else tensor for tensor, copy in zip(inputs, placed.copied, strict=True)]
         lse, dlse, *bounds = [None if x is None else x.contiguous() for x in (*tensors[5:7], *tensors[8:])]
-        gradients = written = [q.new_empty(shape) for shape in shapes]
-        if splits > 1:
-            written = [gradients[0], *[scratch.view(memory, name, q.dtype) for name in ("dk", "dv")]]
+        gradients = [q.new_empty(shape) for shape in shapes]
         start = memory.data_ptr()
         addresses = (
-            *[0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, lse, dlse, *written)],
+            *[0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, lse, dlse, *gradients)],
             *[start + offset for offset in offsets],
             *[0 if tensor is None else tensor.data_ptr() for tensor in (None, *bounds)],
         )
         for launch in launches:
             launch(addresses)
 
-        if splits > 1:
-            for total, parts in zip(gradients[1:], written[1:], strict=True):
-                torch.sum(parts.view(*total.shape[:-1], splits, total.shape[-1]), -2, out=total)
         if padded:
             gradients = [gradient[..., :dim].contiguous() for gradient, dim in zip(gradients, dims, strict=True)]
         if sinks is None:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
+from math import ceil, isqrt
 
-from jitkern.attention.problem import Variant
+from jitkern.attention.problem import Problem, Variant
 from jitkern.attention.rows import PANEL_COLUMNS
+from jitkern.runtime.device import Target
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES
 from jitkern.runtime.selection import Selection
@@ -15,7 +17,13 @@ STRIP_ROWS = 16
 STEP_STAGES = 4
 
 _BARRIER_BYTES = 256
-_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
+
+# The shares of dK and dV that the workspace may hold for each SM, unless splits are forced.
+_MOST_SHARES = 6
+
+# In steps: what it takes to open and close a block of keys, to store a share, and to add one.
+_BLOCK_COST, _STORE_COST, _ADD_COST = 2.5, 1.0, 0.8
 
 # Of a consumer's 240 registers, those that the wide kernel can give to dK, dV and two tiles of scores.
 _WIDE_REGISTERS = 200
@@ -46,6 +54,12 @@ class Config:
             return 2 * 4 * self.block_m * self.columns(variant)[0]
         return 4096 * max(0, min((MAX_SHARED_BYTES - self._bytes_besides_outbox(variant)) // 4096, 8))
 
+    def share_bytes(self, variant: Variant) -> int:
+        """Of a block's float32 dK and dV, as the registers hold them."""
+        if self.family == "narrow":
+            return 4 * self.block_n * (round_up(variant.dim, 8) + round_up(variant.v_dim, 8))
+        return 4 * self.block_n * round_up(sum(self.columns(variant)), 2 * PANEL_COLUMNS)
+
     def shared_bytes(self, variant: Variant) -> int:
         return self._bytes_besides_outbox(variant) + self.outbox_bytes(variant)
 
@@ -71,7 +85,50 @@ def legal_configs(variant: Variant, group: int) -> list[Config]:
     return [replace(tile, pack=pack, splits=splits) for tile, pack, splits in product(tiles, packs, _SPLITS)]
 
 
+def choose(problem: Problem, target: Target) -> Config:
+    """Lengths choose only the splits, which are a run-time value."""
+    first, *others = _best_tile(problem.variant, problem.group, target.selection)
+    most = 1 + _MOST_SHARES * target.sms // share_slots(problem, first)
+    affordable = [config for config in others if config.splits <= most]
+    return min(first, *affordable, key=lambda config: _steps(problem, config, target.sms)) if affordable else first
+
+
+def share_slots(problem: Problem, config: Config) -> int:
+    """At least the blocks of keys, since each sequence may end in a partial one."""
+    keys = problem.k_rows if problem.packed else problem.k_rows * problem.sequences
+    return (keys // config.block_n + problem.sequences + 1) * problem.kv_heads
+
+
+def likely_longest(problem: Problem, rows: int) -> int:
+    """The host does not see packed lengths, so it expects them to be skewed."""
+    return ceil_div(rows, isqrt(max(problem.sequences, 1))) if problem.packed else rows
+
+
 @lru_cache(maxsize=1024)
-def choose(variant: Variant, group: int, selection: Selection) -> Config:
-    """Lengths have no say. Splits round their shares of dK and dV, so only JITKERN_KERNEL asks for them."""
-    return selection.narrow(legal_configs(variant, group))[0]
+def _best_tile(variant: Variant, group: int, selection: Selection) -> list[Config]:
+    configs = selection.narrow(legal_configs(variant, group))
+    return [config for config in configs if replace(config, splits=configs[0].splits) == configs[0]]
+
+
+def _steps(problem: Problem, config: Config, sms: int) -> float:
+    """Until the last thread block is done."""
+    band, splits, sequences = problem.band, config.splits, max(problem.sequences, 1)
+    width = band.upper - band.lower + config.block_n
+    tokens = config.block_m / problem.group
+
+    def steps_for(queries: float) -> float:
+        return max(min(queries, width), 0) / tokens
+
+    longest = steps_for(likely_longest(problem, problem.q_rows))
+    if problem.packed:  # most keys belong to the longer sequences
+        blocks = (problem.k_rows / config.block_n + sequences / 2) * problem.kv_heads
+        usual = steps_for(2 * problem.q_rows / (sequences + 1))
+    else:
+        blocks, usual = ceil_div(problem.k_rows, config.block_n) * sequences * problem.kv_heads, longest
+    if problem.triangular:
+        usual *= 1 - min(problem.q_rows, problem.k_rows) / max(problem.k_rows, 1) / 2
+    each = _BLOCK_COST + (_STORE_COST + _ADD_COST) * (splits - 1) / splits
+    waves = blocks * splits / sms
+    if not (problem.packed or problem.triangular):
+        waves = ceil(waves)
+    return max(waves * (usual / splits + each), longest / splits + each) + _ADD_COST * (splits - 1)

@@ -70,6 +70,36 @@ INLINE void wait_for_turn(const Params& params, const Step& step) {
 
 INLINE void end_turn(const Params& params, const Step& step) { raise_counter(params.counters + 1 + step.strip); }
 
+// For a consumer warp at the end of a block, with dK and dV as `total(0)` to `total(COUNT - 1)`. The last split adds the
+// others' shares to its own, in a fixed order. It was drawn after them, so it too waits only for work that is running.
+template <int COUNT, typename Total> INLINE void join_splits(const Params& params, const Step& step, Total total) {
+    static_assert(sizeof(Share) == 256 * COUNT * sizeof(float));
+    const u32 blocks_before = (i64(step.batch) * params.sizes.k_rows + step.key_row) / u64(BLOCK_N) + step.sequence;
+    const u32 slot = blocks_before * params.sizes.kv_heads + step.kv_head;
+    const auto words_of = [&](u32 split) {
+        return params.shares[u64(slot) * (params.order.splits - 1) + split].words + (thread_index() - 128);
+    };
+    u32* const arrivals = params.counters + params.order.arrivals + slot;
+    const u32 split = shuffle(step.split, 0);
+    if (step.flags.has(Flags::HANDS_ON)) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i += 4)
+            store_global(words_of(split) + i / 4 * 256, {total(i), total(i + 1), total(i + 2), total(i + 3)});
+        sync_warp();
+        in_one_lane([&] { raise_counter(arrivals); });
+    } else if (split) {
+        wait_for_counter(arrivals, 8 * split);
+#pragma unroll 1
+        for (u32 other = 0; other < split; ++other) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i += 4) {
+                const Float4 share = load_global(words_of(other) + i / 4 * 256);
+                total(i) += share.x, total(i + 1) += share.y, total(i + 2) += share.z, total(i + 3) += share.w;
+            }
+        }
+    }
+}
+
 // Issues left x right^T over WIDTH columns of two tiles, from the given row of each on.
 template <int WIDTH, int COUNT, typename Left, typename Right>
 INLINE void issue_scores(float (&scores)[COUNT], Left left, int left_row, Right right, int right_row) {

@@ -24,10 +24,14 @@ using ScoreTile = SharedTile<Element, BLOCK_N, PARTS * BLOCK_M>;
 // The sums of dQ for 16 rows, in the order of the registers that hold them.
 struct Strip { Float4 panels[QK_COLUMNS / 64][8][32]; };
 
+// One split's dK and dV, likewise.
+struct Share { Float4 words[SHARE_BYTES / 16]; };
+
 // See backward_steps.cuh.
 struct Order {
-    i64 strips;  // for each PACK heads
-    int splits, abreast, final_abreast, reversed;
+    i64 strips;    // for each PACK heads
+    i64 arrivals;  // where the counters of shares begin
+    int splits, split_queries, abreast, final_abreast, reversed;
     int strict;  // additions too keep to their turns
 };
 
@@ -36,8 +40,9 @@ struct Params {
     char *dq, *dk, *dv;
     const float *lse, *delta;
     const Region* regions;
-    u32* counters;  // of the blocks of keys drawn, and then of the turns taken at the tile that starts at each strip
+    u32* counters;  // of the blocks drawn, the turns at the tile that starts at each strip, and each block's shares
     Strip* sums;
+    Share* shares;
     Strides q_strides, k_strides, v_strides, dout_strides, dq_strides, dk_strides, dv_strides;
     Order order;
     Sizes sizes;
@@ -58,6 +63,7 @@ struct Flags {
         FINISHES = 32,      // this is its last
         MASKED = 64,
         COARSE = 128,       // an LSE is too large to cancel exactly in the exponent
+        HANDS_ON = 256,     // dK and dV go to the block's last split
     };
 
     u32 bits;
@@ -72,7 +78,8 @@ struct alignas(16) Step {
     i64 strip;
     int lower, upper, keys;  // token t sees the block's keys in [lower + t, upper + t) that are below `keys`
     int turn;
-    int batch, row, head, key_row, kv_head, dkv_head;
+    int batch, row, head, key_row, kv_head;
+    int sequence, split;
 
     INLINE int strips() const { return ceil_div(tokens * PACK, 16); }
 };

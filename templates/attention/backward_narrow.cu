@@ -39,11 +39,11 @@ struct Statistics {
 
 // Writes a warp's 16 rows into a tile, from `row` on. `pair(i)` is accumulators 2i and 2i + 1, rounded.
 template <int PAIRS, typename Tile, typename Pair> INLINE void store_rows(Tile tile, int row, Pair pair) {
-    const u32 lane = thread_index() % 32;
+    const u32 lane = u32(thread_index()) % 32, first = tile.at(row + lane % 16, lane / 16 * 8);
     const auto word = [&](int i) { return i < PAIRS ? pair(i) : 0; };
 #pragma unroll
     for (int i = 0; i < PAIRS; i += 4) {
-        const u32 to = tile.at(row + lane % 16, 4 * i + lane / 16 * 8);
+        const u32 to = (first ^ 8 * i % 128) + i / 16 * Tile::PANEL_BYTES;  // the swizzle is an XOR too
         store_matrices<false>(to, word(i), word(i + 1), word(i + 2), word(i + 3));
     }
 }
@@ -158,7 +158,7 @@ INLINE void differentiate(const Params& params, Shared shared, int group) {
             issue_sum(dk, dscores[0], q);
             if (BLOCK_M == 64) share_dscores(dscores[0]);
             if (flags.has(Flags::CLOSES)) shared.v_ring().release(blocks);
-            shared.step_ring().release(count);
+            else shared.step_ring().release(count);
             wgmma_wait<0>();
             pin(weights), pin(dscores), pin(dk), pin(dv);
             shared.q_ring().release(count++);
@@ -172,6 +172,11 @@ INLINE void differentiate(const Params& params, Shared shared, int group) {
         wgmma_wait<0>();
         shared.k_ring().release(blocks);
         send_dq(dq, before);
+        if (params.order.splits > 1) {
+            const auto total = [&](int i) -> float& { return i < DIM / 2 ? dk[i] : dv[i - DIM / 2]; };
+            join_splits<(DIM + V_DIM) / 2>(params, shared.read_step(count - 1), total);
+        }
+        shared.step_ring().release(count - 1);
         send_total(dv, 1), send_total(dk, params.scale());
         sync_warp();
     }
@@ -227,8 +232,10 @@ INLINE void send_gradients(const Params& params, Shared shared, u32 courier) {
         }
         if (closes) {
             const Strides& strides = own_step ? params.dk_strides : params.dv_strides;
-            const Rows rows(strides, step.batch, step.key_row, step.dkv_head, step.keys);
+            const Rows rows(strides, step.batch, step.key_row, step.kv_head, step.keys);
+            const bool hands_on = step.flags.has(Flags::HANDS_ON);
             send(count + 1 + own_step, [&] {
+                if (hands_on) return;
 #pragma unroll
                 for (int panel = 0; panel < PANELS; ++panel)
                     tma_store(KTile{parcel}.box(panel), own_step ? params.dk_map : params.dv_map,

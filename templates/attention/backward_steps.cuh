@@ -1,8 +1,8 @@
 // The warp that draws blocks of keys from a counter, and lays out their steps for the other warps.
 //
-// A unit is one KV head of one sequence, or one of its `splits`, which share out the tiles and each write their own dK
-// and dV. Units go in groups of about `abreast` blocks, which are drawn side by side: few units keep their queries in
-// L2, and many leave time between two turns at a tile.
+// A unit is one KV head of one sequence. Units go in groups of about `abreast` blocks, which are drawn side by side:
+// few units keep their queries in L2, and many leave time between two turns at a tile. Where blocks are too few to fill
+// the GPU, each is drawn several times in a row, and these splits share out its tiles.
 //
 // Turns go in the order in which blocks are drawn. So a turn waits only for thread blocks that are running, and no
 // shortage of SMs can cause a deadlock. Blocks are drawn from the first keys on and walk from the last queries back,
@@ -14,32 +14,39 @@
 
 struct KeyBlock {
     int region;  // negative once no work is left
-    int unit, block;
+    int kv_head, block;
+    u32 split, splits;
     bool reversed;
 };
 
 // For a whole warp, which must ask for rising numbers.
 INLINE KeyBlock find_block(const Params& params, TileSearch<0>& search, u32 number) {
     const Order& order = params.order;
-    const u32 each = params.sizes.kv_heads * order.splits;
-    u32 units = each * params.sizes.sequences, blocks = ceil_div(params.sizes.k_rows, BLOCK_N);
+    const u32 each = params.sizes.kv_heads;
+    u32 units = each * params.sizes.sequences, splits = order.splits;
+    u32 draws = ceil_div(params.sizes.k_rows, BLOCK_N) * splits;  // of a unit
     int region = 0;
-    if (params.sizes.packed) {
-        const auto count = [&](int region) { return ceil_div(load_global(&params.regions[region].keys), BLOCK_N); };
+    if (params.sizes.packed) {  // only the long sequences are split
+        const auto blocks = [&](int region) { return ceil_div(load_global(&params.regions[region].keys), BLOCK_N); };
+        const auto splits_of = [&](int region) {
+            return lesser(u32(load_global(&params.regions[region].queries)) / order.split_queries + 1, splits);
+        };
+        const auto count = [&](int region) { return blocks(region) * splits_of(region); };
         u32 start;
-        if (!search.find(number / each, params.sizes.sequences - 1, count, region, start, blocks)) return {-1};
+        if (!search.find(number / each, params.sizes.sequences - 1, count, region, start, draws)) return {-1};
         units = each, number -= start * each;
-    } else if (number >= units * blocks) {
+        if (splits > 1) splits = splits_of(region);
+    } else if (number >= units * draws) {
         return {-1};
     }
-    const u32 early = units - clamp(order.final_abreast / blocks, 1u, units);
-    const u32 usual = greater(order.abreast / blocks, 1u);
-    const u32 first = number < early * blocks ? number / blocks / usual * usual : early;
+    const u32 early = units - clamp(order.final_abreast / draws, 1u, units);
+    const u32 usual = greater(order.abreast / draws, 1u);
+    const u32 first = number < early * draws ? number / draws / usual * usual : early;
     const u32 width = first < early ? lesser(usual, early - first) : units - early;
-    const u32 place = number - first * blocks, unit = first + place % width;
     const bool reversed = order.reversed && first < early;
-    const u32 block = reversed ? blocks - 1 - place / width : place / width;
-    return {int(region + unit / each), int(unit % each), int(block), reversed};
+    const u32 place = (number - first * draws) / splits, unit = first + place % width;
+    const u32 block = reversed ? draws / splits - 1 - place / width : place / width;
+    return {int(region + unit / each), int(unit % each), int(block), number % splits, splits, reversed};
 }
 
 // The tile of `tokens` tokens from `token` on, of the `pack`-th PACK heads.
@@ -50,8 +57,8 @@ INLINE Step describe_step(const Params& params, const Region& region, KeyBlock d
     step.lower = greater(region.lower + token - key, -TOKENS);
     step.upper = clamp(region.upper + token - key, -TOKENS, BLOCK_N);
     step.batch = params.sizes.packed ? 0 : region.sequence, step.row = region.q_first + token, step.head = pack * PACK;
-    step.key_row = region.k_first + key, step.kv_head = u32(drawn.unit) / params.order.splits;
-    step.dkv_head = drawn.unit;
+    step.key_row = region.k_first + key, step.kv_head = drawn.kv_head;
+    step.sequence = region.sequence, step.split = drawn.split;
 
     // Each sequence starts a strip of its own.
     const u64 rows_before = (i64(step.batch) * params.sizes.q_rows + step.row) * PACK;
@@ -63,7 +70,7 @@ INLINE Step describe_step(const Params& params, const Region& region, KeyBlock d
     step.turn = !tokens ? 0 : drawn.reversed ? last_block - drawn.block : drawn.block - first_block;
     const bool masked = lesser(step.upper, step.keys) < BLOCK_N || step.lower + TOKENS > 1;
     step.flags.bits = Flags::EXISTS | (step.turn > 0) * Flags::FOLLOWS | (step.turn == last_turn) * Flags::FINISHES |
-                      masked * Flags::MASKED;
+                      masked * Flags::MASKED | (drawn.split + 1 < drawn.splits) * Flags::HANDS_ON;
     return step;
 }
 
@@ -107,8 +114,8 @@ INLINE void lay_out_steps(const Params& params, Shared shared) {
         const int key = drawn.block * BLOCK_N, key_end = lesser(key + BLOCK_N, region.keys);
         if (key >= key_end) continue;
 
-        // A split takes the tiles whose index leaves its own remainder. With none, it still has dK and dV to clear.
-        const u32 splits = params.order.splits, kv_head = drawn.unit / splits, split = drawn.unit % splits;
+        // A split takes the tiles whose index leaves its own remainder. With none, it still has zeros to give.
+        const u32 splits = drawn.splits, kv_head = drawn.kv_head, split = drawn.split;
         const u32 packs = u32(params.sizes.heads) / params.sizes.kv_heads / PACK;
         const auto tiles_before = [&](int tile) { return int((tile * packs + splits - 1 - split) / splits); };
         const int first = tiles_before(greater(key + 1 - region.upper, 0) / TOKENS);

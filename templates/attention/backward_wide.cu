@@ -134,7 +134,7 @@ INLINE void store_held(const Params& params, const Step& step, const float (&val
     const float scale = of_dv ? 1 : params.scale();
     const int key = u32(thread_index()) % 4 * 2 + odd;
     const int column = 64 * (of_dv ? panel : panel - V_PANELS) + own_row(0) - odd;
-    char* to = (of_dv ? params.dv : params.dk) + strides.offset(step.batch, step.key_row + key, step.dkv_head) +
+    char* to = (of_dv ? params.dv : params.dk) + strides.offset(step.batch, step.key_row + key, step.kv_head) +
                column * OUTPUT_BYTES;
 #pragma unroll
     for (int i = 0; i < HALF; i += 2) {
@@ -203,7 +203,11 @@ INLINE void differentiate(const Params& params, Shared shared, int group) {
             shared.step_ring().release(count++);
             sync_warp();
         }
-        const int first = shuffle(group, 0);  // opaque, or the stores' addresses would wait in registers throughout
+        if (params.order.splits > 1)
+            join_splits<HELD * HALF>(params, shared.read_step(count),
+                                     [&](int i) -> float& { return held[i / HALF][i % HALF]; });
+        // Opaque, or the stores' addresses would wait in registers throughout.
+        const int first = shuffle(shared.read_step(count).flags.has(Flags::HANDS_ON) ? PANELS : group, 0);
 #pragma unroll
         for (int index = 0; index < HELD; ++index)
             if (2 * index + first < PANELS) store_held(params, shared.read_step(count), held[index], 2 * index + first);

@@ -74,8 +74,7 @@ def test_random_masks_and_bounds(device, monkeypatch, pytestconfig, shape):
         for name, most in ("q_lengths", q_length), ("k_lengths", k_length), ("k_starts", k_length // 3):
             if draw.random() < 0.4:
                 options[name] = integers([draw.randint(0, most) for _ in range(2)], device)
-        # Splits are less accurate and never the default, but at these sizes they stay within the same bound.
-        monkeypatch.setenv("JITKERN_KERNEL", f"attention_backward.splits={draw.choice([1, 1, 3])}")
+        monkeypatch.setenv("JITKERN_KERNEL", f"attention_backward.splits={draw.choice([1, 2, 5])}")
         if draw.random() < 0.5:
             check_backward(*batched(device, 2, q_length, k_length, **shape), **options)
         else:
@@ -206,8 +205,21 @@ def test_the_cpu_path():
     check_backward(*batched("cpu", 2, 9, 14, dim=8), window=(3, 1))
 
 
+@pytest.mark.parametrize("dim", [32, pytest.param(256, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("softcap", [8, 1e4, 1e30])
-def test_float32_keeps_its_precision_under_a_large_cap(device, softcap):
-    tensors = batched(device, 1, 70, 60, dim=32, dtype=F32)
+def test_float32_keeps_its_precision_under_a_large_cap(device, softcap, dim):
+    tensors = batched(device, 1, 70, 60, dim=dim, dtype=F32)
     check(*tensors, softcap=softcap)
     check_backward(*tensors, softcap=softcap)
+
+
+@each_kernel
+def test_splits_are_rounded_once(device, monkeypatch, shape):
+    """Summing in another order changes a rounded result only where it lies next to a tie."""
+    q, k, v = batched(device, 1, 600 // shape["heads"], 130, **shape)
+    results = []
+    for splits in 1, 4:
+        monkeypatch.setenv("JITKERN_KERNEL", f"attention_backward.splits={splits}")
+        results.append(check_backward(q, k, v, q[..., : v.shape[-1]])[1:])
+    for whole, split in zip(*results, strict=True):
+        assert (whole != split).float().mean() < 0.01

@@ -25,6 +25,21 @@ def test_long_sequences(device, dim, causal):
     check_backward(*batched(device, 2, 2100, 2300, heads=8, kv_heads=2, dim=dim), causal=causal)
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(("dim", "causal"), [(64, False), (128, True), (256, True)])
+def test_one_kv_head_is_split_and_repeats_bit_for_bit(device, dim, causal, is_packed):
+    shape = {"heads": 8, "kv_heads": 1, "dim": dim}
+    lengths = [1500, 40, 0, 700]
+    tensors, bounds = packed(device, lengths, **shape) if is_packed else (batched(device, 1, 2000, 2000, **shape), {})
+    options = {**bounds, "causal": causal, "deterministic": True}
+    arguments = with_forward(*tensors, **options)
+    assert jitkern.plan(jitkern.attention_backward, *arguments, **options).config.splits > 1
+    first = jitkern.attention_backward(*arguments, **options)
+    assert_gradients(first, *arguments[:4], **bounds, causal=causal)
+    for _ in range(100):
+        assert all(map(torch.equal, jitkern.attention_backward(*arguments, **options), first))
+
+
 def test_the_packed_batch_whose_padded_workspace_passed_32_bits(device):
     tensors, bounds = packed(device, FOUNDING_LENGTHS, heads=128, dim=128, dtype=torch.float16)
     arguments = with_forward(*tensors, **bounds)

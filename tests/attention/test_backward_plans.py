@@ -52,7 +52,9 @@ def test_sizes_are_exact_around_the_limits_of_integers(power, excess, heads, dim
         size = re.fullmatch(r"the size in bytes of the workspace is ([\d,]+), past the limit of (.*)", str(error))
         assert size[2] == f"{2**63 - 1:,}" and 2**63 <= int(size[1].replace(",", "")) < least * 1.001
         return
-    assert least <= plan.workspace_bytes <= least + (batch + 1) * (16 * heads * each + 32) + 2048
+    shares = plan.workspace.regions["shares"].stop - plan.workspace.regions["shares"].start
+    assert shares <= 6 * 132 * 128 * 8 * dim  # of split blocks of keys: a few for each SM
+    assert least <= plan.workspace_bytes - shares <= least + (batch + 1) * (16 * heads * each + 32) + 8192
     assert plan.workspace_bytes < 2**63
     for launch in plan.launches:
         assert launch.blocks < 2**31 and launch.kernel.parameters.pack_scalars(launch.records)
@@ -60,7 +62,6 @@ def test_sizes_are_exact_around_the_limits_of_integers(power, excess, heads, dim
 
 @pytest.mark.parametrize("splits", [1, 2])
 def test_a_given_workspace_may_hold_garbage_and_is_not_overrun(device, monkeypatch, splits):
-    # Forced splits, which are less accurate, keep their copies of dk and dv there too.
     monkeypatch.setenv("JITKERN_KERNEL", f"attention_backward.splits={splits}")
     tensors, bounds = packed(device, [17, 1, 133], [130, 129, 260])
     workspace = poisoned(plan_for(*tensors, **bounds).workspace_bytes, dtype=torch.uint8, device=device)
@@ -106,7 +107,7 @@ def test_bad_arguments_are_named():
             jitkern.attention_backward(**right | change)
 
 
-def test_lengths_choose_neither_splits_nor_another_kernel():
+def test_lengths_choose_the_splits_and_no_other_kernel():
     shape = {"heads": 8, "kv_heads": 1, "dim": 128}
     plans = [
         plan_for(*batched("meta", batch, length, length, **shape), causal=True, deterministic=batch == 7)
@@ -114,7 +115,8 @@ def test_lengths_choose_neither_splits_nor_another_kernel():
         for length in (1, 130, 2048)
     ]
     assert len({plan.kernels for plan in plans}) == 1
-    assert {plan.config.splits for plan in plans} == {1}
+    assert plans[2].config.splits > 1 and plans[2].launches[-1].blocks > 100 and plans[2].workspace_bytes < 5e7
+    assert {plan.config.splits for plan in plans[6:]} == {1}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -18,6 +18,7 @@ from jitkern.runtime.arguments import check_disjoint, check_tensor
 from jitkern.runtime.device import Device, resolve
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import Memo, signature
+from jitkern.runtime.memory import contiguous_strides, new_tensor
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.record import record
 from jitkern.runtime.selection import declare_operation
@@ -139,21 +140,22 @@ def _reference_call(options: Options) -> Call:
 def _kernel_call(problem: Problem, plan: Plan, placed: Layout, device: Device) -> Call:
     launches, scratch = [bind(launch, device) for launch in plan.launches], plan.workspace
     offsets = [scratch.regions[name].start for name in SCRATCH]
-    shapes, dims = gradient_shapes(problem), (problem.variant.dim, problem.variant.dim, problem.variant.v_dim)
+    dtype, dims = problem.variant.dtype, (problem.variant.dim, problem.variant.dim, problem.variant.v_dim)
+    layouts = [(shape, contiguous_strides(shape)) for shape in gradient_shapes(problem)]
     copies, padded = any(placed.copied), any(dim % 8 for dim in dims)
 
     def call(tensors: tuple[Any, ...], workspace: Any) -> tuple[Tensor, ...]:
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
             raise refuse_gradients("attention_backward")
-        q, sinks = tensors[0], tensors[7]
-        memory = scratch.obtain(q.device, workspace)
+        where, sinks = tensors[0].device, tensors[7]
+        memory = scratch.obtain(where, workspace)
         if workspace is not None:
             check_disjoint("workspace", memory[: scratch.size], dict(zip(_TENSORS, tensors, strict=True)))
         inputs: Any = tensors[:5]
         if copies:
             inputs = [readable(tensor) if copy else tensor for tensor, copy in zip(inputs, placed.copied, strict=True)]
         lse, dlse, *bounds = [None if x is None else x.contiguous() for x in (*tensors[5:7], *tensors[8:])]
-        gradients = [q.new_empty(shape) for shape in shapes]
+        gradients = [new_tensor(*layout, dtype, where) for layout in layouts]
         start = memory.data_ptr()
         addresses = (
             *[0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, lse, dlse, *gradients)],

@@ -16,7 +16,7 @@ from jitkern.runtime.device import Device
 from jitkern.runtime.integers import round_up
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import guard
-from jitkern.runtime.memory import new_tensor
+from jitkern.runtime.memory import contiguous_strides, new_tensor
 from jitkern.runtime.plan import Plan
 
 Tensor = torch.Tensor
@@ -65,22 +65,22 @@ class KernelCall:
 
     __slots__ = (
         *("copied", "dtype", "launches", "matches", "needs_grad", "only_launch", "other_guards", "problem"),
-        *("return_lse", "scratch", "shape", "spans", "strides", "where"),
+        *("lse_layout", "scratch", "shape", "spans", "strides", "where"),
     )
 
     def __init__(self, plan: Plan, placed: Layout, device: Device, given: tuple[Any, ...], return_lse: bool) -> None:
         """`given` is out, q, k, v and the extras."""
         problem = plan.problem
         assert isinstance(problem, Problem)
-        self.problem, self.return_lse, self.copied = problem, return_lse, placed.copied if any(placed.copied) else ()
+        self.problem, self.copied = problem, placed.copied if any(placed.copied) else ()
         self.dtype, self.where = problem.variant.dtype, given[1].device
         self.scratch = plan.workspace if plan.workspace.size else None
         self.spans: list[int] = [] if given[0] is None else [0 if tensor is None else span(tensor) for tensor in given]
 
         # Of a new output, whose rows are padded to 16 bytes.
-        columns, rows, heads = round_up(problem.variant.v_dim, 8), problem.q_rows, problem.heads
-        self.shape = (problem.sequences, rows, heads, columns)[problem.packed :]
-        self.strides = (rows * heads * columns, heads * columns, columns, 1)[problem.packed :]
+        self.shape = shape = (*problem.out_shape[:-1], round_up(problem.variant.v_dim, 8))
+        self.strides = contiguous_strides(shape)
+        self.lse_layout = (problem.lse_shape, contiguous_strides(problem.lse_shape)) if return_lse else None
 
         bare = given[0] is None and len(given) == 4 and len(plan.launches) == 1 and not (return_lse or self.copied)
         addresses = LSE if bare else SINKS + len(given) - 4
@@ -104,9 +104,8 @@ class KernelCall:
             q, k, v = [readable(x) if copy else x for x, copy in zip((q, k, v), copied, strict=False)]
         if out is None or (copied and copied[3]):
             result = new_tensor(self.shape, self.strides, self.dtype, where)
-        if self.return_lse:
-            *batch, rows, heads, _ = self.shape
-            lse = new_tensor((*batch, heads, rows), (heads * rows, rows, 1)[-2 - len(batch) :], torch.float32, where)
+        if lse_layout := self.lse_layout:
+            lse = new_tensor(*lse_layout, torch.float32, where)
         addresses: tuple[int, ...] = (
             q.data_ptr(),
             k.data_ptr(),
@@ -154,7 +153,7 @@ class KernelCall:
         if out is not None and out.data_ptr() & 15:
             return None
         result = self.__call__(q, k, v, out, workspace, extras)
-        return result if self.return_lse else result[0]
+        return result if self.lse_layout else result[0]
 
     def _check_output(self, *given: Any) -> None:
         """Only tensors whose spans meet need a closer look."""

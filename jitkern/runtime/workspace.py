@@ -6,6 +6,7 @@ import torch
 
 from jitkern.errors import JitkernError
 from jitkern.runtime.integers import INT64_MAX, check_limit, round_up
+from jitkern.runtime.memory import new_tensor
 
 ALIGNMENT = 256
 
@@ -25,7 +26,7 @@ class Workspace:
     def obtain(self, device: torch.device, given: torch.Tensor | None = None) -> torch.Tensor:
         """Uninitialised bytes for one call: the caller's once checked, else torch's, which graphs and streams track."""
         if given is None:
-            return torch.empty(self.size, dtype=torch.uint8, device=device)
+            return new_tensor((self.size,), (1,), torch.uint8, device)
         if not isinstance(given, torch.Tensor) or given.device != device:
             got = f"one on {given.device}" if isinstance(given, torch.Tensor) else type(given).__name__
             raise JitkernError(f"workspace must be a tensor on {device}, got {got}")

@@ -23,7 +23,7 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 _MOST_SHARES = 6
 
 # In steps: what it takes to open and close a block of keys, to store a share, and to add one.
-_BLOCK_COST, _STORE_COST, _ADD_COST = 2.5, 1.0, 0.8
+_BLOCK_COST, _STORE_COST, _ADD_COST = 2.5, 1.2, 1.2
 
 # Of a consumer's 240 registers, those that the wide kernel can give to dK, dV and two tiles of scores.
 _WIDE_REGISTERS = 200

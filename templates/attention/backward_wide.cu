@@ -55,12 +55,12 @@ INLINE void share_scores(Shared shared, u32 count, int first_key, const float (&
 }
 
 // Issues dV^T += dout^T P or dK^T += q^T dS, for the held panels in [begin, end).
-INLINE void issue_held(float (&held)[HELD][HALF], int begin, int end, Shared shared, u32 count, int group) {
+template <int GROUP> INLINE void issue_held(float (&held)[HELD][HALF], int begin, int end, Shared shared, u32 count, int group) {
     pin(held);
     wgmma_fence();
 #pragma unroll
     for (int index = 0; index < HELD; ++index) {
-        if (index < begin || index >= end) continue;
+        if (index < begin || index >= end || 2 * index + GROUP >= PANELS) continue;
         const int panel = lesser(2 * index + group, PANELS - 1);
         const bool of_dv = index < V_PANELS / 2 || (index < HELD_OF_DV && panel < V_PANELS);
         const QTile rows{of_dv ? shared.dout(count).box(panel) : shared.q(count).box(panel - V_PANELS)};
@@ -146,7 +146,8 @@ INLINE void store_held(const Params& params, const Step& step, const float (&val
     }
 }
 
-INLINE void differentiate(const Params& params, Shared shared, int group) {
+// GROUP is 0 or 1 in a copy for that warpgroup alone, which skips the panels that it does not need, and otherwise -1.
+template <int GROUP> INLINE void differentiate_as(const Params& params, Shared shared, int group) {
     const int first_key = HALF * group;
     u32 count = 0;
 
@@ -180,15 +181,15 @@ INLINE void differentiate(const Params& params, Shared shared, int group) {
 
             // dV goes first, so that the next dout does not queue behind the additions to dQ.
             constexpr int BOUNDS[] = {HELD_OF_DV, (HELD_OF_DV + HELD) / 2, HELD};
-            issue_held(held, 0, HELD_OF_DV, shared, count, group);
+            issue_held<GROUP>(held, 0, HELD_OF_DV, shared, count, group);
 #pragma unroll
             for (int round = 0; round < 2; ++round) {
-                const bool has_dq = 2 * round < QK_PANELS;
-                const int panel = 2 * round + group;
+                const bool has_dq = 2 * round + (GROUP == 0) < QK_PANELS;
+                const int panel = 2 * round + 1 - group;
                 float dq[32];
                 if (has_dq) issue_dq(dq, shared.scores(1), 0, shared.k(), 64 * lesser(panel, QK_PANELS - 1));
                 if (round == 0) wgmma_wait<1>(), shared.dout_ring().release(count);
-                issue_held(held, BOUNDS[round], BOUNDS[round + 1], shared, count, group);
+                issue_held<GROUP>(held, BOUNDS[round], BOUNDS[round + 1], shared, count, group);
                 const Step step = shared.read_step(count);
                 if (round == 0) shared.parcel_ring().wait_full(count);
                 wgmma_wait<1>();
@@ -215,6 +216,13 @@ INLINE void differentiate(const Params& params, Shared shared, int group) {
         shared.step_ring().release(count++);
         sync_warp();  // or ptxas takes the loop for divergent, and keeps descriptors out of uniform registers
     }
+}
+
+// Three panels of dQ do not divide evenly, and a copy for each warpgroup gains 6 to 14%.
+INLINE void differentiate(const Params& params, Shared shared, int group) {
+    if constexpr (QK_PANELS != 3 || PARTS == 2) differentiate_as<-1>(params, shared, group);
+    else if (group) differentiate_as<1>(params, shared, 1);
+    else differentiate_as<0>(params, shared, 0);
 }
 
 // The parcels are empty here: the couriers only keep the turns, for every other step each.

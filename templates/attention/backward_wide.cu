@@ -185,7 +185,7 @@ template <int GROUP> INLINE void differentiate_as(const Params& params, Shared s
 #pragma unroll
             for (int round = 0; round < 2; ++round) {
                 const bool has_dq = 2 * round + (GROUP == 0) < QK_PANELS;
-                const int panel = 2 * round + 1 - group;
+                const int panel = 2 * round + (GROUP < 0 ? group : 1 - GROUP);
                 float dq[32];
                 if (has_dq) issue_dq(dq, shared.scores(1), 0, shared.k(), 64 * lesser(panel, QK_PANELS - 1));
                 if (round == 0) wgmma_wait<1>(), shared.dout_ring().release(count);

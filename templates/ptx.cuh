@@ -70,9 +70,6 @@ INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.clu
 INLINE void barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
-INLINE void barrier_arrive_times(u32 barrier, int arrivals) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
 INLINE void barrier_arrive_in_block(u32 barrier, int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
 }

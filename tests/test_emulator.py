@@ -253,13 +253,11 @@ def test_copying_or_clearing_and_widening(device, wide, narrow):
     assert_within(y, torch.cat([x.double(), y.new_zeros(16)]), 0)
 
 
-def test_copying_a_part_and_counted_arrivals(device):
+def test_copying_a_part(device):
     body = """
         if (thread == 0) {
-            barrier_init(barrier - 8, 5);
             for (int i = 0; i < 4; ++i) copy_part_async(base + 16 * i, p.x, 4 * count_set_bits((1 << i) - 1));
-            barrier_arrive_after_copies(barrier - 8), barrier_arrive_times(barrier - 8, 4);
-            barrier_wait(barrier - 8, 0);
+            wait_for_copies();
             for (int i = 0; i < 16; ++i) store_global(p.y + i, load_shared<float>(base + 4 * i));
         }"""
     x, y = guarded(randn(3, dtype=F32, device=device)), poisoned(4, 4, dtype=F32, device=device)

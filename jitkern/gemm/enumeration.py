@@ -59,9 +59,9 @@ def _configs(traits: Traits) -> list[Config]:
     for tile in _tilings(traits):
         sizes = (tile.family, tile.block_m, tile.block_n, tile.consumers)
         pairs_columns = tile.block_n >= 64 and width_step(traits, tile) == tile.block_n
-        pairs = [(1, 1), (2, 1), (1, 2)][: 2 + pairs_columns]
-        shares_tokens = (2, 1) if tile.swapped else (1, 2)  # by multicast, which only TMA can do
-        variants = [(tile.schedule, *pair, 1) for pair in pairs if not (traits.gathered and pair == shares_tokens)]
+        # Gathered tokens cannot be multicast, and blocks that share weights would wait on each other's gathers.
+        pairs = [(1, 1), (2, 1), (1, 2)][: 1 if traits.gathered else 2 + pairs_columns]
+        variants = [(tile.schedule, *pair, 1) for pair in pairs]
         if traits.grouping == Grouping.batch and not traits.quantized and tile.block_m <= 128 and tile.block_n <= 144:
             schedule = "overlapped" if tile.schedule == "overlapped" else "plain"
             variants += [(schedule, 1, 1, split) for split in _SPLITS]
@@ -120,7 +120,7 @@ def _stage_counts(traits: Traits, config: Config) -> list[int]:
     each = stage_bytes(traits, config)
     most, in_half = (min((room - fixed) // each, _MOST_STAGES) for room in (MAX_SHARED_BYTES, HALF_SHARED_BYTES))
     if traits.gathered:
-        return [count for count in {min((GATHER_SHARED_BYTES - fixed) // each, most), most} if count >= 3]
+        return [most if config.swapped else min((GATHER_SHARED_BYTES - fixed) // each, most)]
     # Only in clusters, which the GPU spreads over its SMs. Lone blocks that start early can pair up on a few.
     if in_half >= 5 and fits_half(traits, config) and config.cluster > 1:
         return [in_half, most]

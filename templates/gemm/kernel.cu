@@ -92,8 +92,8 @@ template <bool OF_A, bool OF_B> INLINE void load_scales(const Params& p, Shared 
     if constexpr (SCALED)
         load_by_lanes(p, shared, [&](const Work& tile) {
             return [=, a = ScalesA::Source(p, tile), b = ScalesB::Source(p, tile)](u32 stage, u32 full) mutable {
-                if (OF_A) a.load_step(shared.a_scales(stage).address, full);
-                if (OF_B) b.load_step(shared.b_scales(stage).address, full);
+                if (OF_A) a.load_step(shared.a_scales(stage), full);
+                if (OF_B) b.load_step(shared.b_scales(stage), full);
             };
         });
 }

@@ -55,17 +55,40 @@ INLINE void multiply_plain(Sums& sums, bool started, int steps, Shared shared, S
     shared.ring().release(previous);
 }
 
+// A thread's scales for a step: of its two rows in each pass and, unless each column has its own, of the columns.
+// Behind the wgmmas' reads a load from shared memory takes as long as a small step, so they are fetched a step ahead.
+template <int WIDTH> struct StepScales {
+    static constexpr bool BY_COLUMN = B_SCALE_SEGMENT == 1;
+    Float2 rows[SLABS * A_PARTS];
+    float segments[B_PARTS][BY_COLUMN ? 1 : ceil_div(WIDTH, B_SCALE_SEGMENT)];
+
+    INLINE void await(Shared shared, Slot<STAGES> slot, Seat seat) {
+        shared.ring().wait_full(slot);
+#pragma unroll
+        for (int pass = 0; pass < SLABS * A_PARTS; ++pass) {
+            const u32 address = shared.a_scales(slot.stage).at(pass / SLABS, seat.row(pass % SLABS, 0));
+            if constexpr (ScalesA::PAIRED) rows[pass] = load_shared<Float2>(address);
+            else rows[pass].x = rows[pass].y = load_shared<float>(address);
+        }
+#pragma unroll
+        for (int part = 0; part < (BY_COLUMN ? 0 : B_PARTS); ++part)
+#pragma unroll
+            for (int column = 0; column < WIDTH; column += B_SCALE_SEGMENT)
+                segments[part][column / B_SCALE_SEGMENT] =
+                    load_shared<float>(shared.b_scales(slot.stage).at(part, column));
+    }
+};
+
 // FP8 products keep too few bits to sum in place, so each pass's product of each step is scaled and added in float32.
-// This does STEPS steps, the first being loaded already. With more than one, the next product is in flight during each
+// This does STEPS steps, the first being awaited already. With more than one, the next product is in flight during each
 // promotion; ptxas allows that only within an unrolled run. With one, the tensor cores serve the other warpgroups.
 template <int WIDTH, int STEPS>
-INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, Slot<STAGES>& slot, Seat seat,
-                          auto meanwhile) {
+INLINE void promote_steps(Sums& sums, StepScales<WIDTH>& ahead, bool more, bool in_turns, Shared shared,
+                          Slot<STAGES>& slot, Seat seat, auto meanwhile) {
     static_assert(STEPS == 1 || PASSES == 1);
-    // A thread has two columns in every eight. Their scales are fetched under the wgmmas if registers allow.
-    constexpr int SHARING = greater(B_SCALE_SEGMENT, 8), COLUMN_SCALES = ceil_div(WIDTH, SHARING);
-    constexpr bool FETCH_EARLY = B_SCALE_SEGMENT > 1 || WIDTH / 4 <= SPARE_REGISTERS;
-    Float2 fetched[COLUMN_SCALES];
+    // A thread has two columns in every eight. Scales of their own are fetched under the wgmmas if registers allow.
+    constexpr bool BY_COLUMN = StepScales<WIDTH>::BY_COLUMN, FETCH_LATE = BY_COLUMN && WIDTH / 4 > SPARE_REGISTERS;
+    Float2 fetched[WIDTH / 8];
     float products[2][WIDTH / 2];
     const auto start = [&](float* product, u32 stage, int pass) {
         if (in_turns) wait_for_turn(seat);
@@ -79,46 +102,44 @@ INLINE void promote_steps(Sums& sums, bool more, bool in_turns, Shared shared, S
         const u32 stage = slot.stage;
         const bool overlaps = step + 1 < STEPS;
         float* const product = products[step % 2];
-        const auto fetch = [&](int part, int i) -> Float2 {
-            const ScalesB scales = shared.b_scales(stage);
-            if constexpr (B_SCALE_SEGMENT == 1) return load_shared<Float2>(scales.at(part, seat.column(4 * i)));
-            const float both = load_shared<float>(scales.at(part, i * SHARING));
-            return {both, both};
+        const StepScales<WIDTH> scales = ahead;
+        const auto fetch = [&](int part, int entry) {
+            return load_shared<Float2>(shared.b_scales(stage).at(part, seat.column(entry)));
         };
         slot.next();
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-            const int part = pass / SLABS;
+            const int part = pass / SLABS % B_PARTS;
             const bool last = pass == PASSES - 1;
             if (step == 0) start(product, stage, pass);
             if (pass == 0) meanwhile();
-            const auto row_scale = [&](int entry) {
-                return load_shared<float>(shared.a_scales(stage).at(part, seat.row(pass % SLABS, entry)));
-            };
-            const float upper = row_scale(0), lower = A_SCALE_SEGMENT == 1 ? row_scale(2) : upper;
 #pragma unroll
-            for (int i = 0; i < COLUMN_SCALES; ++i)
-                if (FETCH_EARLY && pass < B_PARTS) fetched[i] = fetch(part, i);
+            for (int i = 0; i < WIDTH / 2; i += 4)
+                if (BY_COLUMN && !FETCH_LATE && pass < B_PARTS) fetched[i / 4] = fetch(part, i);
 
             // Here the wait for the next stage costs nothing. After the promotion it would idle the tensor cores.
-            if (last && (overlaps || more)) shared.ring().wait_full(slot);
+            if (last && (overlaps || more)) ahead.await(shared, slot, seat);
             if (overlaps) start(products[(step + 1) % 2], slot.stage, pass), wgmma_wait<1>();
             else wgmma_wait<0>();
             pin_sums<WIDTH>(product);
-            if (FETCH_EARLY && last) shared.ring().release(stage);
+            if (last && !FETCH_LATE) shared.ring().release(stage);
+            const Float2 row = scales.rows[pass % (SLABS * A_PARTS)];
 #pragma unroll
             for (int i = 0; i < WIDTH / 2; i += 4) {
-                const Float2 column = FETCH_EARLY ? fetched[2 * i / SHARING] : fetch(part, i / 4);
+                const float shared_scale = BY_COLUMN ? 0 : scales.segments[part][2 * i / B_SCALE_SEGMENT];
+                const Float2 column = !BY_COLUMN   ? Float2{shared_scale, shared_scale}
+                                      : FETCH_LATE ? fetch(part, i)
+                                                   : fetched[i / 4];
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
-                    const float scale = (j / 2 ? lower : upper) * (j % 2 ? column.y : column.x);
+                    const float scale = (j / 2 ? row.y : row.x) * (j % 2 ? column.y : column.x);
                     sums[pass][i + j] = multiply_add(scale, product[i + j], sums[pass][i + j]);
                 }
             }
             // Or the promotion sinks below the next use of its product.
             if constexpr (STEPS > 1) pin_sums<WIDTH>(sums[pass]);
         }
-        if constexpr (!FETCH_EARLY) {
+        if constexpr (FETCH_LATE) {
             sync_warp();
             shared.ring().release(stage);
         }
@@ -141,27 +162,31 @@ INLINE void multiply_scaled(Sums& sums, const Work& tile, Shared shared, Slot<ST
                             auto meanwhile) {
     const bool in_turns = TAKES_TURNS && (SPLIT > 1 || tile.rows.size() > 64);  // not if a warpgroup sits out
     const auto multiply = [&](int left) {
+        StepScales<WIDTH> ahead;
+        ahead.await(shared, slot, seat);
         if constexpr (OVERLAPPED) {
             constexpr int RUN = 4;
 #pragma unroll 1
             for (; left >= RUN; left -= RUN)
-                promote_steps<WIDTH, RUN>(sums, left > RUN, false, shared, slot, seat, meanwhile);
+                promote_steps<WIDTH, RUN>(sums, ahead, left > RUN, false, shared, slot, seat, meanwhile);
         }
 #pragma unroll 1
-        for (; left > 0; --left) promote_steps<WIDTH, 1>(sums, left > 1, in_turns, shared, slot, seat, meanwhile);
+        for (; left > 0; --left)
+            promote_steps<WIDTH, 1>(sums, ahead, left > 1, in_turns, shared, slot, seat, meanwhile);
     };
     if constexpr (GROUPING == Grouping::depth) {
         // A step that the group shares with a neighbour begins a run of its own.
 #pragma unroll 1
         for (Range own = {tile.foreign, tile.depth.size()}; own.end > 0;) {
             const int steps = greater(own.end / BLOCK_K, 1);
-            shared.ring().wait_full(slot);
-            if (own.begin > 0 || own.end < BLOCK_K) keep_columns(own, tile, shared, slot.stage, seat);
+            if (own.begin > 0 || own.end < BLOCK_K) {
+                shared.ring().wait_full(slot);
+                keep_columns(own, tile, shared, slot.stage, seat);
+            }
             multiply(steps);
             own = {0, own.end - steps * BLOCK_K};
         }
     } else if (tile.steps() > 0) {
-        shared.ring().wait_full(slot);
         multiply(tile.steps());
     }
 }

@@ -98,59 +98,57 @@ struct Gather {
 };
 
 // One scale for each SEGMENT rows or columns of a tile, out of a tensor that has one for each GRANULE.
-template <bool WEIGHTS, int EXTENT, int SEGMENT, int GRANULE> struct Scales {
+//
+// Small copies take any strides and any first row. They also queue behind the consumers' loads of the scales that they
+// replace, which a bulk copy can overtake once the stage is released.
+template <bool OF_A, int EXTENT, int SEGMENT, int GRANULE> struct Scales {
+    static constexpr bool WEIGHTS = OF_A == SWAPPED, PAIRED = OF_A && SEGMENT == 1;
     static constexpr int IN_PART = EXTENT / SEGMENT, COUNT = SCALED ? IN_PART * (WEIGHTS ? PARTS : 1) : 0;
     static constexpr int BYTES = (COUNT + 3) / 4 * 16, ARRIVALS = lesser(COUNT, 32);
 
     u32 address;
 
-    INLINE u32 at(int part, int index) const { return address + (WEIGHTS * part * IN_PART + u32(index) / SEGMENT) * 4; }
+    // With PAIRED, a thread's two rows, which are eight apart, have their scales side by side.
+    INLINE u32 at(int part, u32 offset) const {
+        const u32 place = PAIRED ? offset / 16 * 16 + offset % 8 * 2 + offset / 8 % 2 : offset / SEGMENT;
+        return address + (WEIGHTS * part * IN_PART + place) * sizeof(float);
+    }
+    static INLINE u32 offset_at(u32 place) {
+        return PAIRED ? place / 16 * 16 + place / 2 % 8 + place % 2 * 8 : place * SEGMENT;
+    }
 
     // A lane's part in loading a tile's scales. One warp has a step's time for all of it, so little is left to compute.
-    // Small copies take any strides and any first row, but one bulk copy leaves more of shared memory to the wgmmas.
     struct Source {
         static constexpr int COPIES = ceil_div(greater(COUNT, 1), 32);
         const float* next[COPIES];
         i64 step;
-        bool in_bulk;
 
         INLINE Source(const Params& p, const Work& tile) {
-            constexpr bool OF_A = WEIGHTS == SWAPPED;
             const Shape::Strides strides = OF_A ? p.shape[tile.problem].a_scales : p.shape[tile.problem].b_scales;
-            const Range across = OF_A ? tile.rows : tile.columns;
             step = strides.along_k;
             const float* const scales = (OF_A ? p.a_scales : p.b_scales)[tile.problem] +
                                         (OF_A ? tile.a_batch : tile.b_batch) * strides.batch +
                                         u32(tile.depth.begin) / BLOCK_K * step;
-            in_bulk = GRANULE == 1 && !(WEIGHTS ? GATED : GATHERED) && strides.across == 1 && step % 4 == 0 &&
-                      across.size() >= EXTENT && reinterpret_cast<u64>(scales + across.begin) % sizeof(Float4) == 0;
 #pragma unroll
             for (int i = 0; i < COPIES; ++i) {
-                const u32 item = lesser(32 * i + lane_index(), COUNT - 1), offset = item % IN_PART * SEGMENT;
+                const u32 item = lesser(32 * i + lane_index(), COUNT - 1), offset = offset_at(item % IN_PART);
                 const u32 index = WEIGHTS ? feature_at(tile, item / IN_PART, offset) : token_at(p, tile, offset);
                 next[i] = scales + index / GRANULE * strides.across;
             }
         }
 
-        INLINE void load_step(u32 to, u32 full) {
-            if (in_bulk) {
-                if (lane_index() == 0) {
-                    barrier_arrive_expecting(full, BYTES), barrier_arrive_times(full, ARRIVALS - 1);
-                    bulk_load(to, next[0], BYTES, full);
-                }
-                next[0] += step;
-            } else if (lane_index() < ARRIVALS) {
+        INLINE void load_step(Scales to, u32 full) {
 #pragma unroll
-                for (int i = 0; i < COPIES; next[i++] += step)
-                    if (const int item = 32 * i + lane_index(); 32 * (i + 1) <= COUNT || item < COUNT)
-                        copy_async(to + item * sizeof(float), next[i]);
-                barrier_arrive_after_copies(full);
-            }
+            for (int i = 0; i < COPIES; next[i++] += step)
+                if (const int item = 32 * i + lane_index(); 32 * (i + 1) <= COUNT || item < COUNT)
+                    copy_async(to.address + item * sizeof(float), next[i]);
+            if (lane_index() < ARRIVALS) barrier_arrive_after_copies(full);
+            sync_warp();  // or a lane that nothing waits for could miss a phase
         }
     };
 };
 
 using OperandA = Operand<A, BLOCK_M, A_MN_MAJOR, A_STRIP, CLUSTER_N>;
 using OperandB = Operand<B, BLOCK_N, B_MN_MAJOR, B_STRIP, CLUSTER_M>;
-using ScalesA = Scales<SWAPPED, BLOCK_M, A_SCALE_SEGMENT, A_SCALE_GRANULE>;
-using ScalesB = Scales<!SWAPPED, BLOCK_N, B_SCALE_SEGMENT, B_SCALE_GRANULE>;
+using ScalesA = Scales<true, BLOCK_M, A_SCALE_SEGMENT, A_SCALE_GRANULE>;
+using ScalesB = Scales<false, BLOCK_N, B_SCALE_SEGMENT, B_SCALE_GRANULE>;

@@ -95,9 +95,6 @@ inline void fence_barrier_init() {}
 void barrier_arrive_in_block(u32 barrier, int rank);
 void barrier_arrive_expecting(u32 barrier, int bytes);
 inline void barrier_arrive(u32 barrier) { barrier_arrive_expecting(barrier, 0); }
-inline void barrier_arrive_times(u32 barrier, int arrivals) {
-    while (arrivals--) barrier_arrive(barrier);
-}
 void barrier_wait(u32 barrier, u32 parity);
 
 // ---- Plain memory access

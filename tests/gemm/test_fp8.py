@@ -81,3 +81,14 @@ def test_long_positive_sums_keep_float32_precision(device):
 def test_large_shapes(device, m, n, k):
     a, b = operands(m, n, k, device=device, dtype=E4M3)
     assert_product(jitkern.gemm(a, b), a, b)
+
+
+@pytest.mark.gpu
+def test_scales_outlive_a_crowded_load_pipe(device, monkeypatch):
+    """Loads of old sums delay another warpgroup's loads of scales until after it has released their stage."""
+    monkeypatch.setenv("JITKERN_KERNEL", "grouped_gemm=skinny,grouped_gemm.consumers=3")
+    a, b = (jitkern.quantize(randn(rows, 2560, device=device)) for rows in (7168, 4096))
+    offsets = torch.tensor([256, 640, 896, 1280, 1536, 1920, 2176, 2560], dtype=torch.int32, device=device)
+    plain = jitkern.grouped_gemm(a, b.mT, offsets, out_dtype=torch.float32)
+    for _ in range(30):
+        assert torch.equal(jitkern.grouped_gemm(a, b.mT, offsets, out=torch.zeros_like(plain), accumulate=True), plain)

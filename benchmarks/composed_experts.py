@@ -1,7 +1,7 @@
 """The peer of FP8 experts: two DeepGEMM products, with torch.compile's kernels before, between and after them.
 
-The glue is as lean as torch allows. It counts instead of sorting, quantises each token once, touches no padding row,
-and writes scales in the layout that DeepGEMM reads without a conversion.
+The glue is as lean as torch allows. It counts instead of sorting, quantises each token once, skips padding rows
+where they are many, and writes scales in the layout that DeepGEMM reads without a conversion.
 """
 
 from collections.abc import Callable
@@ -66,12 +66,17 @@ def _dispatch(
         table = torch.where(row < (starts + counts)[owner], owner, -1).int()
     rows = starts[ids] + so_far.T.gather(1, ids) - 1
     values, scales = _quantize(x)
-    return _scatter(values[:, None], scales[:, None], rows, layout), rows, table
+    # Copied as words, or the compiler would cast a token again for each of its rows.
+    words, scales = _scatter(values.view(torch.int32)[:, None], scales[:, None], rows, layout)
+    return (words.view(values.dtype), scales), rows, table
 
 
 def _gate(projected: torch.Tensor, rows: torch.Tensor, layout: tuple[int, int]) -> Scaled:
-    gate, up = projected[rows].float().chunk(2, -1)
-    return _scatter(*_quantize(functional.silu(gate) * up), rows, layout)
+    sparse = len(projected) > 2 * rows.numel()
+    gate, up = (projected[rows] if sparse else projected.unflatten(0, layout)).float().chunk(2, -1)
+    values, scales = _quantize(functional.silu(gate) * up)
+    # Without an index, all this compiles to one pass instead of two.
+    return _scatter(values, scales, rows, layout) if sparse else (values, scales.mT.contiguous().mT)
 
 
 def _combine(results: torch.Tensor, rows: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:

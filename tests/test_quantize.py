@@ -176,6 +176,16 @@ def test_square_blocks_in_either_order(device, block, shape):
         assert check(source, block, column_major).values.stride(-2 if column_major else -1) == 1
 
 
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+@pytest.mark.parametrize("columns", [272, 131])
+def test_fp8_moves_exactly_with_powers_of_two(device, dtype, columns):
+    x = torch.randint(256, (2, 136, columns), dtype=torch.uint8).view(dtype).float().nan_to_num(0, 0, 0)
+    x[1] = x[1].clamp(-3, 3)
+    x = guarded(x.to(device, dtype))
+    for column_major in (False, True):
+        assert torch.equal(check(x, (128, 128), column_major, dtype=dtype, power_of_two=True).dequantize(), x.float())
+
+
 def test_a_lower_floor_keeps_tiny_values(device):
     x = randn(3, 128, device=device, scale=1e-12)
     assert check(x, (1, 128)).dequantize().count_nonzero() == 0

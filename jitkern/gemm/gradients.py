@@ -107,6 +107,8 @@ def input_gradient(grad: Matrix, b: Matrix, dtype: torch.dtype, **groups: Any) -
     weight = b.mT
     if isinstance(weight, Fp8) and weight.block[0] == 1:  # its scales change at each step of this sum
         weight = weight.dequantize(dtype)
+    elif isinstance(weight, Fp8) and weight.values.stride(-2) != 1:
+        weight = _column_major(weight)
     if isinstance(grad, Fp8) and not isinstance(weight, Fp8):
         weight = quantize_weight(weight)
     elif isinstance(weight, Fp8) and not isinstance(grad, Fp8):
@@ -138,6 +140,13 @@ def bias_gradient(
         return grad.flatten(0, -2).sum(0, dtype=torch.float32).to(dtype)
     weights = grad.new_ones(grad.shape[0]) if weights is None else weights.to(grad.dtype)
     return jitkern.grouped_gemm(weights[None], grad, offsets, out_dtype=dtype).squeeze(1)
+
+
+def _column_major(weight: Fp8) -> Fp8:
+    """The same numbers, several times faster than torch moves bytes: scaling FP8 up by a power of two is exact."""
+    moved = quantize(weight.values, WEIGHT_BLOCK, dtype=weight.values.dtype, power_of_two=True, column_major=True)
+    scales = weight.scales.squeeze() if weight.scales.numel() == 1 else weight.scales
+    return Fp8(moved.values, moved.scales * scales, WEIGHT_BLOCK)
 
 
 def _half_type(a: Matrix) -> torch.dtype:

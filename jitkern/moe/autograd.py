@@ -4,8 +4,7 @@ A pair's weight scales the small side of the second product in the backward pass
 side too. So the experts' results, the largest tensor of the forward pass, are never kept.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,10 +16,18 @@ from jitkern.gemm.gradients import Gradients, bias_gradient, input_gradient, qua
 from jitkern.gemm.grouped import grouped_gemm
 from jitkern.moe.combine import combine
 from jitkern.moe.routing import route
+from jitkern.moe.spread import spread
 from jitkern.quantize.both_ways import quantize_both_ways
 from jitkern.reference.moe import Routing
 
 Tensor = torch.Tensor
+
+
+class _Options(NamedTuple):
+    activation: str | None
+    gate: str
+    expected_rows: int | None
+    fp8: bool
 
 
 def differentiable_moe(
@@ -39,87 +46,86 @@ def differentiable_moe(
 ) -> Tensor:
     refuse_unreachable("moe", (gate_up, down))
     tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
-    options = {
-        "activation": activation,
-        "gate": gate,
-        "expected_rows": expected_rows,
-        "fp8": fp8 and not isinstance(down, Fp8),
-    }
+    options = _Options(activation, gate, expected_rows, fp8 or isinstance(down, Fp8))
     empty = 0 in (*x.shape, *expert_ids.shape, down.shape[0])
     result: Tensor = _NoExperts.apply(*tensors) if empty else _Moe.apply(*tensors, options)
     return result
 
 
-def moe_forward(
-    block: Sequence[Any], *, activation: str | None, gate: str, expected_rows: int | None, fp8: bool
-) -> tuple[Tensor, Tensor, Routing]:
-    """The result for `moe`'s seven tensors, then what the backward pass needs: the first product and the routing."""
-    x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias = block
-    routing = route(expert_ids, down.shape[0])
+class _Moe(torch.autograd.Function):
+    """Each large temporary is dropped as soon as it has been read."""
 
-    def product(a: Tensor, b: Any, **options: Any) -> Any:
-        weight = quantize_weight(b) if fp8 else b
-        return grouped_gemm(a, weight, spans=routing.spans, expected_rows=expected_rows, **options)
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *block, ctx.options = arguments
+        x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias = block
+        activation, gate, expected_rows, fp8 = ctx.options
+        routing, top = route(expert_ids, down.shape[0]), expert_ids.shape[1]
 
-    projected = product(x, gate_up, bias=gate_up_bias, rows=routing.tokens)
-    y = product(activate(projected, activation=activation, gate=gate, count=routing.offsets[-1:]), down, bias=down_bias)
-    return combine(y, routing.rows, expert_weights, expert_ids.shape[1]), projected, routing
+        def product(a: Any, b: Any, bias: Tensor | None) -> Any:
+            b = quantize_weight(b) if fp8 and not isinstance(b, Fp8) else b
+            return grouped_gemm(a, b, spans=routing.spans, expected_rows=expected_rows, bias=bias, out_dtype=x.dtype)
+
+        projected = product(_operands(x, routing, fp8, top=top, by_columns=False)[0], gate_up, gate_up_bias)
+        y = product(activate(projected, activation=activation, gate=gate, count=routing.offsets[-1:]), down, down_bias)
+        save(ctx, projected, *block, *routing)
+        return combine(y, routing.rows, expert_weights, top)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        refuse_second_order("moe")
+        projected, x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, *tables = saved(ctx)
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that `projected` can go early
+        needs_x, needs_gate_up, needs_down, _, needs_weights, needs_gate_up_bias, needs_down_bias, _ = (
+            ctx.needs_input_grad
+        )
+        activation, gate, expected_rows, fp8 = ctx.options
+        grad, routing, top = grad.contiguous(), Routing(*tables), expert_ids.shape[1]
+        offsets, groups = routing.offsets, {"spans": routing.spans, "expected_rows": expected_rows}
+        grad_x = grad_gate_up = grad_down = grad_weights = grad_gate_up_bias = grad_down_bias = None
+
+        weights = expert_weights.flatten().index_select(0, routing.pairs).float()
+        by_rows, by_columns = _operands(grad, routing, fp8, top=top, by_columns=needs_down)
+        if needs_down_bias:
+            grad_down_bias = bias_gradient(
+                spread(grad, routing.rows, top) if fp8 else by_rows, down_bias.dtype, offsets, weights
+            )
+        grad_projected, hidden, sums = activate_backward(
+            input_gradient(by_rows, down, x.dtype, **groups),
+            projected,
+            activation=activation,
+            gate=gate,
+            weights=weights,
+            count=offsets[-1:],
+        )
+        del by_rows, projected
+        if needs_down:
+            grad_down = weight_gradient(_operands(hidden, routing, fp8, by_rows=False)[1], by_columns, down, offsets)
+        del by_columns, hidden
+        if needs_weights:
+            grad_weights = _weights_gradient(grad, sums, routing.rows, expert_ids, down_bias).to(expert_weights.dtype)
+
+        if needs_gate_up_bias:
+            grad_gate_up_bias = bias_gradient(grad_projected, gate_up_bias.dtype, offsets)
+        by_rows, by_columns = _operands(grad_projected, routing, fp8, by_rows=needs_x, by_columns=needs_gate_up)
+        del grad_projected
+        if needs_x:
+            grad_x = combine(input_gradient(by_rows, gate_up, x.dtype, **groups), routing.rows, None, top)
+        del by_rows
+        if needs_gate_up:
+            _, inputs = _operands(x, routing, fp8, top=top, by_rows=False)
+            grad_gate_up = weight_gradient(inputs, by_columns, gate_up, offsets)
+        return grad_x, grad_gate_up, grad_down, None, grad_weights, grad_gate_up_bias, grad_down_bias, None
 
 
-def moe_backward(
-    grad: Tensor,
-    block: Sequence[Any],
-    projected: Tensor,
-    routing: Routing,
-    *,
-    activation: str | None,
-    gate: str,
-    expected_rows: int | None,
-    fp8: bool,
-    needs: Sequence[bool],
-) -> Gradients:
-    """Those of the seven tensors that `needs` asks for. Each large temporary is dropped as soon as it has been read."""
-    x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias = block
-    needs_x, needs_gate_up, needs_down, _, needs_weights, needs_gate_up_bias, needs_down_bias = needs
-    grad, offsets, groups = grad.contiguous(), routing.offsets, {"spans": routing.spans, "expected_rows": expected_rows}
-    grad_x = grad_gate_up = grad_down = grad_weights = grad_gate_up_bias = grad_down_bias = None
-
-    def operands(matrix: Tensor, rows: Tensor | None, by_rows: bool, by_columns: bool) -> tuple[Any, Any]:
-        """The sorted rows, for an input's gradient and for a weight's."""
-        if fp8 and (by_rows or by_columns):
-            return quantize_both_ways(matrix, rows=rows, offsets=offsets, by_rows=by_rows, by_columns=by_columns)
-        return (matrix if rows is None else matrix.index_select(0, rows),) * 2
-
-    weights = expert_weights.flatten().index_select(0, routing.pairs).float()
-    by_rows, by_columns = operands(grad, routing.tokens, True, needs_down)
-    grad_projected, hidden, sums = activate_backward(
-        input_gradient(by_rows, down, x.dtype, **groups),
-        projected,
-        activation=activation,
-        gate=gate,
-        weights=weights,
-        count=offsets[-1:],
-    )
-    if needs_down_bias:
-        by_rows = grad.index_select(0, routing.tokens) if fp8 else by_rows
-        grad_down_bias = bias_gradient(by_rows, down_bias.dtype, offsets, weights)
-    del by_rows
-    if needs_down:
-        grad_down = weight_gradient(operands(hidden, None, False, True)[1], by_columns, down, offsets)
-    del by_columns, hidden
-    if needs_weights:
-        grad_weights = _weights_gradient(grad, sums, routing.rows, expert_ids, down_bias).to(expert_weights.dtype)
-
-    if needs_gate_up_bias:
-        grad_gate_up_bias = bias_gradient(grad_projected, gate_up_bias.dtype, offsets)
-    by_rows, by_columns = operands(grad_projected, None, needs_x, needs_gate_up)
-    del grad_projected
-    if needs_x:
-        grad_x = combine(input_gradient(by_rows, gate_up, x.dtype, **groups), routing.rows, None, expert_ids.shape[1])
-    del by_rows
-    if needs_gate_up:
-        grad_gate_up = weight_gradient(operands(x, routing.tokens, False, True)[1], by_columns, gate_up, offsets)
-    return grad_x, grad_gate_up, grad_down, None, grad_weights, grad_gate_up_bias, grad_down_bias
+def _operands(
+    matrix: Tensor, routing: Routing, fp8: bool, *, top: int = 0, by_rows: bool = True, by_columns: bool = True
+) -> tuple[Any, Any]:
+    """For a product with a weight, and for a weight's gradient. With `top`, the matrix has a row for each token."""
+    if fp8 and (by_rows or by_columns):
+        rows = routing.tokens if top else None
+        return quantize_both_ways(matrix, rows=rows, offsets=routing.offsets, by_rows=by_rows, by_columns=by_columns)
+    return (spread(matrix, routing.rows, top) if top else matrix,) * 2
 
 
 def _weights_gradient(grad: Tensor, sums: Tensor, rows: Tensor, expert_ids: Tensor, down_bias: Tensor | None) -> Tensor:
@@ -130,21 +136,6 @@ def _weights_gradient(grad: Tensor, sums: Tensor, rows: Tensor, expert_ids: Tens
         with_each_bias = gemm(grad, down_bias.to(grad.dtype).mT, out_dtype=torch.float32)
         total = total + with_each_bias.gather(1, expert_ids.long().clamp(0, down_bias.shape[0] - 1))
     return total.masked_fill(rows < 0, 0)
-
-
-class _Moe(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *block, ctx.options = arguments
-        out, projected, routing = moe_forward(block, **ctx.options)
-        save(ctx, *block, projected, *routing)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        refuse_second_order("moe")
-        tensors, needs = saved(ctx), ctx.needs_input_grad[:7]
-        return *moe_backward(grad, tensors[:7], tensors[7], Routing(*tensors[8:]), **ctx.options, needs=needs), None
 
 
 class _NoExperts(torch.autograd.Function):

@@ -29,6 +29,8 @@ from jitkern.runtime.workspace import NO_WORKSPACE
 # Gradients lie far below quantize's usual floor. The product of two scales at this one is still a normal float32.
 TRAINING_SMALLEST_AMAX = 1e-15
 
+_BAND_BYTES = 8 * 2**20  # of x, which L2 keeps while the results stream through it
+
 # A call's addresses, of which the kernel takes the first seven.
 _X, _ROWS, _SOURCES, _ROW_VALUES, _ROW_SCALES, _COLUMN_VALUES, _COLUMN_SCALES, _OFFSETS, _PADDED_OFFSETS = range(9)
 
@@ -48,6 +50,7 @@ class Sizes(NamedTuple):
     rows: Int32
     padded_rows: Int32
     columns: Int32
+    band: Int32
     smallest_amax: Float32
 
 
@@ -117,6 +120,9 @@ def _describe(x: torch.Tensor, rows: torch.Tensor | None, offsets: torch.Tensor 
         for block, groups in (((1, SCALE_BLOCK), None), ((SCALE_BLOCK, 1), offsets))
     )
     in_place = is_aligned(x) and x.stride(1) == 1 and x.stride(0) % PIECE == 0 and columns % PIECE == 0
+    band = ceil_div(columns, SCALE_BLOCK)
+    if rows is not None:
+        band = min(band, _BAND_BYTES // (max(x_rows, 1) * SCALE_BLOCK * x.dtype.itemsize))
     sizes = Sizes(
         x.stride(0) if in_place else round_up(columns, PIECE),
         by_rows.values.strides[0],
@@ -127,6 +133,7 @@ def _describe(x: torch.Tensor, rows: torch.Tensor | None, offsets: torch.Tensor 
         count,
         by_columns.values.shape[0],
         columns,
+        max(band, 1),
         TRAINING_SMALLEST_AMAX,
     )
     return BothWays(by_rows, by_columns, sizes, in_place)

@@ -83,7 +83,7 @@ def describe(
     smallest_amax: float = SMALLEST_AMAX,
 ) -> Problem:
     """Validate a call."""
-    check_tensor("x", x, INPUT_TYPES)
+    check_tensor("x", x, (*INPUT_TYPES, *FP8_TYPES))
     if (block := normal_block(block, x.shape)) not in BLOCKS:
         raise JitkernError(f"block must be one of {', '.join(map(str, BLOCKS))}; got {block}")
     if dtype not in FP8_TYPES:

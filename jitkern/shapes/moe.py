@@ -11,6 +11,7 @@ from jitkern.fp8 import SCALE_BLOCK, Fp8
 from jitkern.gemm.operands import Matrix
 from jitkern.moe.api import Block, Options, moe
 from jitkern.moe.combine import plan_combine
+from jitkern.moe.spread import plan_spread
 from jitkern.runtime.integers import ceil_div
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.record import DESCRIBERS
@@ -60,11 +61,12 @@ class Moe(Shape):
         return map(self.with_tokens, sorted({*counts, most_tokens}))
 
     def kernels(self, most_tokens: int) -> Iterator[Kernel]:
-        """With the sum for float32 weights, which some routers give, and the unweighted one of the backward pass."""
+        """With the sum for float32 weights, which some routers give, and the backward pass's sum and copy."""
         yield from super().kernels(most_tokens)
         y = META.normal(self.dtype, self.top, self.hidden)
         for weights in None, META.normal("fp32", 1, self.top):
             yield from plan_combine(y, weights, self.top).kernels
+        yield from plan_spread(y, self.top).kernels
 
     def products(self) -> tuple[GroupedGemm, GroupedGemm]:
         """The two that a call launches."""
@@ -86,7 +88,7 @@ class Moe(Shape):
 
     def gradients(self) -> Iterator[Shape]:
         """With gradients the activation is a step of its own, so the first product differs too."""
-        first, second = (replace(each, m=None, groups=self.experts) for each in self.products())
+        first, second = (replace(each, m=None, groups=self.experts, gathered=False) for each in self.products())
         for product in replace(first, n=first.b_columns, activation=None, gate=None, out=second.out), second:
             yield product
             yield from product.autograd()

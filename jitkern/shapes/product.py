@@ -133,6 +133,8 @@ class Product(Shape):
     def _fp8_backward(self, inputs: "Product", weights: "Product", groups: int | None) -> Iterator[Shape]:
         """jitkern.nn's gradients have the type of a 16-bit or float32 tensor. DeepGEMM's users add to float32."""
         half: Any = "fp16" if self.out == "fp16" else "bf16"
+        stored: Any = self.b_dtype or self.dtype  # a frozen weight is transposed for its input's gradient
+        yield Quantize(dtype=stored, to=stored, block="128x128", transposed=True, power_of_two=True)
         yield Quantize(dtype=half)
         yield Quantize(dtype=half, transposed=True, groups=groups)
         yield replace(weights, out="fp32", accumulate=True)

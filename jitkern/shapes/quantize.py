@@ -34,7 +34,7 @@ class Quantize(Shape):
 
     m: int | None = None
     k: int | None = None
-    dtype: FloatType = "bf16"
+    dtype: Literal["bf16", "fp16", "fp32", "fp8", "e5m2"] = "bf16"
     to: Literal["fp8", "e5m2"] = "fp8"
     block: BlockName = "1x128"
     transposed: bool = False

@@ -12,6 +12,7 @@ struct Result { u8* values; float* scales; };
 struct Sizes {
     i64 x_row, row_pitch, row_scales_pitch, column_pitch, column_scales_pitch;  // strides
     int x_rows, rows, padded_rows, columns;
+    int band;  // tiles side by side
     float smallest_amax;
 };
 
@@ -35,9 +36,12 @@ INLINE u32 slot(int row, int index) { return shared_base() + 4 * (row * PITCH + 
 KERNEL(Params, params) {
     const Sizes& s = params.sizes;
     // A warp is 8 pieces wide and 4 high, so that both results get whole 32-byte sectors.
-    const u32 thread = thread_index(), column_tiles = ceil_div(s.columns, TILE);
+    const u32 thread = thread_index(), row_tiles = ceil_div(s.padded_rows, TILE);
     const int across = thread % 8 + thread / TILE * 8, down = thread / 8 % PIECES;
-    const int row_tile = block_index() / column_tiles, column_tile = block_index() % column_tiles;
+    // Blocks go down bands of columns, so that a band of x stays in L2 while its rows are picked again and again.
+    const u32 first_tile = block_index() / (row_tiles * s.band) * s.band, within = block_index() - first_tile * row_tiles;
+    const u32 width = lesser<u32>(s.band, ceil_div(s.columns, TILE) - first_tile);
+    const int row_tile = within / width, column_tile = first_tile + within % width;
     let_next_kernel_start();
     wait_for_previous_kernel();
 

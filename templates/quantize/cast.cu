@@ -29,7 +29,7 @@ struct Params {
     Grid grid;
 };
 
-constexpr int TILE_ROWS = ROW_THREADS * THREAD_ROWS, TILE_K = K_THREADS * PIECE;
+constexpr int TILE_ROWS = ROW_THREADS * THREAD_ROWS, TILE_K = K_THREADS * PIECE, BITS = 8 * sizeof(Input);
 
 // Where x is transposed, so many threads lie side by side along the rows: a warp then writes whole 32-byte sectors.
 constexpr int ABREAST = 8;
@@ -53,8 +53,7 @@ struct Elements {
     INLINE float at(int row, int k) const { return TRANSPOSED ? lines[k].at(row) : lines[row].at(k); }
 };
 
-INLINE u32 bits_of(bf16 value) { return value.bits; }
-INLINE u32 bits_of(f16 value) { return value.bits; }
+template <typename Narrow> INLINE u32 bits_of(Narrow value) { return value.bits; }
 
 // Elements past the last row, or from `k_end` on, are zeros.
 INLINE Elements load(const Params& params, Position at, int k_end) {
@@ -79,7 +78,7 @@ INLINE Elements load(const Params& params, Position at, int k_end) {
 #pragma unroll
                 for (int j = 0; j < PER_WORD; ++j)
                     if (line < lines && i + j < length)
-                        word |= bits_of(load_global(first + line * line_stride + (i + j) * stride)) << 16 * j;
+                        word |= bits_of(load_global(first + line * line_stride + (i + j) * stride)) << BITS * j;
                 u32* const words = elements.lines[line].words;
 #pragma unroll
                 for (int w = 1; w < PIECE_WORDS; ++w) words[w - 1] = words[w];

@@ -6,6 +6,12 @@ static_assert(PIECE == 8);
 
 constexpr int PER_WORD = 4 / sizeof(Input), PIECE_WORDS = PIECE / PER_WORD;
 
+// The two elements around `index`, from the word that holds them.
+template <typename T> INLINE u32 as_f16_pair(u32 word, int index) {
+    if constexpr (sizeof(T) == 1) return widen_fp8<f16, T>(u16(word >> index / 2 % 2 * 16));
+    else return word;
+}
+
 // Elements of x, as they came from memory.
 struct Piece {
     u32 words[PIECE_WORDS];
@@ -13,19 +19,21 @@ struct Piece {
     INLINE float at(int index) const {
         const u32 word = words[index / PER_WORD];
         if constexpr (same_type<Input, f32>) return float_from_bits(word);
-        else if constexpr (same_type<Input, f16>) return to_float(f16{u16(word >> index % 2 * 16)});
-        else return float_from_bits(index % 2 ? word & 0xFFFF0000 : word << 16);
+        else if constexpr (same_type<Input, bf16>) return float_from_bits(index % 2 ? word & 0xFFFF0000 : word << 16);
+        else return to_float(f16{u16(as_f16_pair<Input>(word, index) >> index % 2 * 16)});
     }
 };
 
-// From an address that is a multiple of 16. Unless `present`, zeros.
+// From an address that is a multiple of 16, or for FP8 of 8. Unless `present`, zeros.
 INLINE Piece load_piece(const Input* from, bool present) {
+    constexpr int AT_ONCE = lesser(PIECE_WORDS, 4);
+    struct alignas(4 * AT_ONCE) Vector { u32 word[AT_ONCE]; };
     Piece piece;
 #pragma unroll
-    for (int v = 0; v < PIECE_WORDS / 4; ++v) {
-        const Words4 vector = present ? load_global(reinterpret_cast<const Words4*>(from) + v) : Words4{};
+    for (int v = 0; v < PIECE_WORDS / AT_ONCE; ++v) {
+        const Vector vector = present ? load_global(reinterpret_cast<const Vector*>(from) + v) : Vector{};
 #pragma unroll
-        for (int w = 0; w < 4; ++w) piece.words[4 * v + w] = vector.word[w];
+        for (int w = 0; w < AT_ONCE; ++w) piece.words[AT_ONCE * v + w] = vector.word[w];
     }
     return piece;
 }

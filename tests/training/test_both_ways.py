@@ -1,6 +1,7 @@
 """quantize_both_ways against the reference, bit for bit."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -55,6 +56,11 @@ def test_extremes(device):
 def test_gathers_groups(device, ends):
     rows = torch.randint(-2, 52, (304,), dtype=torch.int32).to(device)
     check_both_ways(guarded(varied(50, 136, device=device)), guarded(rows), int32(ends, device))
+
+
+def test_gathers_in_bands_of_columns(device, monkeypatch):
+    monkeypatch.setattr(sys.modules[quantize_both_ways.__module__], "_BAND_BYTES", 2 * 49 * 128 * 2)
+    check_both_ways(varied(49, 5 * 128 - 8, device=device), torch.randint(49, (300,), dtype=torch.int32).to(device))
 
 
 def test_can_leave_one_out(device):

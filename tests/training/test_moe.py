@@ -97,6 +97,17 @@ def test_nothing_routed_gives_zeros(device, fp8, tokens):
     assert all(tensor.grad.shape == tensor.shape and not tensor.grad.any() for tensor in block if tensor.requires_grad)
 
 
+def test_a_retained_graph_gives_the_same_gradients_again(device):
+    block = draw(60, device)
+    loss = ours(*block).square().sum()
+    first = torch.autograd.grad(loss, block[:3], retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, block[:3])))
+
+
+def test_the_reference_has_the_same_gradients():
+    check_gradients(ours, plain, *draw(60, "cpu", biases=True))
+
+
 def test_what_has_no_gradient_says_so():
     block = draw(5, "cpu")
     with pytest.raises(JitkernError, match="no second-order"):

@@ -8,6 +8,7 @@ from jitkern.activate import activate, activate_backward
 from jitkern.fp8 import SCALE_BLOCK
 from jitkern.moe.combine import combine
 from jitkern.moe.routing import routing_table, table_sizes
+from jitkern.moe.spread import spread
 from jitkern.operators.definitions.quantize import empty_fp8
 from jitkern.operators.operation import Operation, Tensor
 from jitkern.quantize.both_ways import quantize_both_ways
@@ -40,8 +41,13 @@ def _combine(y: Tensor, top: int) -> Tensor:
     return y.new_empty(y.shape[0] // top, y.shape[1])
 
 
+def _spread(x: Tensor, top: int) -> Tensor:
+    return x.new_empty(x.shape[0] * top, x.shape[1])
+
+
 Operation(activate, _activate)
 Operation(activate_backward, _activate_backward, results=3)
 Operation(quantize_both_ways, _quantize_both_ways, results=6, blocks=lambda _: (_BY_ROWS, _BY_COLUMNS))
 Operation(routing_table, _routing_table)
 Operation(combine, _combine)
+Operation(spread, _spread)

@@ -1,0 +1,130 @@
+"""The ways of running the random cases."""
+
+import gc
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import torch
+
+import jitkern
+from jitkern.runtime.settings import overridden
+from tests.campaign import attention, products
+from tests.operators.cases import tensors_in
+
+FAMILIES = {
+    family.__name__: family
+    for family in (
+        *(products.gemm, products.groups_along_m, products.groups_along_k, products.lists),
+        *(products.quantize, products.both_ways, products.moe, products.moe_backward),
+        *(attention.attention, attention.attention_backward, attention.paged_attention, attention.merge_attention),
+    )
+}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def draw(family, model, request, device):
+    torch.manual_seed(request)
+    return FAMILIES[family](Random(f"{family} {model}"), Random(f"{family} {model} {request}"), device)
+
+
+def on_sms_of(model):
+    """Few SMs give each block many tiles."""
+    return overridden(JITKERN_SMS=Random(model).choice(["", "", "", 114, 7, 2]))
+
+
+def differs(first, second):
+    """A boolean on the device, so that nothing waits."""
+    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
+    return torch.stack([(a.view(_INTEGERS[a.itemsize]) != b.view(_INTEGERS[b.itemsize])).any() for a, b in pairs]).any()
+
+
+def check_case(family, model, request, device):
+    """Cold, warm and by the shortcut."""
+    with on_sms_of(model):
+        trial = draw(family, model, request, device)
+        first, _, third = trial.call(), trial.call(), trial.call()
+        trial.verify(third)
+        assert not (trial.repeats and differs(first, third)), "the first call differs from the third"
+
+
+def repeating_trials(family, count, device):
+    """The first cases, of different models, that repeat bit for bit."""
+    trials = (draw(family, model, model, device) for model in range(10 * count + 10))
+    return [trial for _, trial in zip(range(count), (each for each in trials if each.repeats), strict=False)]
+
+
+def count_changes(trial, repeats, between=lambda: None):
+    first = trial.call()
+    changes = differs(first, first).int()
+    for _ in range(repeats):
+        between()
+        changes += differs(first, trial.call())
+    return changes.item()
+
+
+def check_repeats(family, device, repeats, cases=4):
+    """While another stream takes SMs away and gives them back."""
+    busy, noise = torch.cuda.Stream(), torch.randn(2048, 2048, dtype=torch.bfloat16, device=device)
+
+    def disturb():
+        with torch.cuda.stream(busy):
+            noise @ noise
+
+    busy.wait_stream(torch.cuda.current_stream())
+    assert [count_changes(trial, repeats, disturb) for trial in repeating_trials(family, cases, device)] == [0] * cases
+
+
+def check_threads(family, device, repeats):
+    """Eight threads on streams of their own, two on each case, which none has run before."""
+    trials = repeating_trials(family, 4, device)
+    torch.cuda.synchronize()
+
+    def work(trial):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            result = trial.call()
+            return result, count_changes(trial, repeats)
+
+    with ThreadPoolExecutor(8) as pool:
+        results, changes = zip(*pool.map(work, trials * 2), strict=True)
+    assert not any(changes)
+    for trial, first, second in zip(trials, results, results[4:], strict=False):
+        assert not differs(first, second)
+        trial.verify(first)
+
+
+def growing_calls(device):
+    """For each operation, a call on two sizes, of which few pairs come twice."""
+    x, w = (torch.zeros(rows, 128, dtype=torch.bfloat16, device=device) for rows in (600, 512))
+    heads, experts, ends = x.view(1, -1, 2, 64), w.view(4, 128, 128), torch.arange(4, dtype=torch.int32, device=device)
+    ids, rows = torch.zeros(512 * 512, 2, dtype=torch.int32, device=device), x.new_zeros(512 * 512, 128)
+
+    def gradients(m, n):
+        q = heads[:, :m]
+        return jitkern.attention_backward(
+            q, q, heads[:, :n], heads[:, :n], q, x.new_zeros(1, 2, m, dtype=torch.float32)
+        )
+
+    def tokens(m, n):
+        return slice(m * n // 4 + m)
+
+    return {
+        "gemm": lambda m, n: jitkern.gemm(rows[tokens(m, n)], w[:128]),
+        "grouped_gemm": lambda m, n: jitkern.grouped_gemm(rows[tokens(m, n)], experts, ends),
+        "quantize": lambda m, n: jitkern.quantize(rows[tokens(m, n)]),
+        "moe": lambda m, n: jitkern.moe(rows[(t := tokens(m, n))], experts, experts[:, :64], ids[t], rows[t, :2]),
+        "attention": lambda m, n: jitkern.attention(heads[:, :m], heads[:, :n], heads[:, :n]),
+        "attention_backward": gradients,
+        "paged_attention": lambda m, n: jitkern.paged_attention(heads[:, :m], heads[:, :n], heads[:, :n], ends[1:2]),
+    }
+
+
+def measure_growth(call, calls):
+    """The bytes by which the peaks of host and of device memory rise in the second half of the calls."""
+    random, peaks = Random(0), []
+    for _ in range(2):
+        for _ in range(calls // 2):
+            call(random.randint(1, 500), random.randint(1, 500))
+        gc.collect()
+        peaks.append((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, torch.cuda.memory_allocated()))
+    return [after - before for before, after in zip(*peaks, strict=True)]

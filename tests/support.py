@@ -72,7 +72,7 @@ def assert_within(actual, expected, bound, name="the result"):
         )
 
 
-def poison_empty_tensors(monkeypatch):
+def poison_empty_tensors(monkeypatch, byte=POISON):
     """Make new tensors dirty, so that workspaces and returned outputs cannot be right by luck."""
 
     def poisoning(allocate):
@@ -83,7 +83,7 @@ def poison_empty_tensors(monkeypatch):
                 storage = tensor.untyped_storage()
                 # A huge CPU tensor stands for its size alone, and touching its pages would take them all.
                 if tensor.is_cuda or (tensor.is_cpu and storage.nbytes() <= 16 * _LARGE):
-                    storage.fill_(POISON)
+                    storage.fill_(byte)
             return tensor
 
         return allocate_poisoned

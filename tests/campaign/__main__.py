@@ -87,18 +87,19 @@ def main():
     device = torch.device("cuda" if torch.cuda.is_available() and options.run != "compile" else "cpu")
     if options.run == "compile":
         patch.setattr(devices, "device_for", lambda where: collector)
+        poison_empty_tensors(patch, 0)  # torch takes indices from tables that no kernel has written
     elif options.run != "growth":
         poison_empty_tensors(patch)
-    failures, done = 0, 0
+    failures, done, synchronize = 0, 0, partial(getattr(torch, device.type).synchronize, device)
     try:
         for name, job in jobs(options, device):
             try:
                 job()
+                synchronize()
             except (AssertionError, RuntimeError):
                 failures += 1
                 print(f"FAILED: python -m tests.campaign {options.run} {name}\n{traceback.format_exc(-3)}")
-            if device.type == "cuda":
-                torch.cuda.synchronize()  # ends the run after a fault, which spoils the whole process
+                synchronize()  # ends the run after a fault, which spoils the whole process
             done += 1
     finally:
         print(f"{options.run} on {device}: {failures} of {done} failed")

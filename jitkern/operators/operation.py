@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.utils._pytree import tree_leaves
 
 from jitkern.errors import refuse_gradients
 from jitkern.fp8 import Block, Fp8
@@ -18,7 +20,6 @@ Function = Callable[..., Any]
 OPERATIONS: dict[str, "Operation"] = {}
 
 _LIBRARY = torch.library.Library("jitkern", "DEF")
-_BACKENDS = (DispatchKey.CUDA, DispatchKey.CPU)
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -62,7 +63,8 @@ class Operation:
 
     def autocast(self, arguments: Arguments) -> Any:
         if not self.has_out or arguments.get("out") is None:  # as in torch, a call with out= keeps its types
-            arguments |= {name: _cast(arguments[name]) for name in self.casts if name in arguments}
+            for name in self.casts:
+                arguments[name] = _cast(arguments.get(name))
         with torch._C._DisableAutocast():
             return self.function(**arguments)
 
@@ -106,6 +108,9 @@ class Operator:
         return self._returned(self.operation.function(**arguments), arguments)
 
     def _fake(self, *flat: Any) -> Any:
+        tensors = [leaf for leaf in tree_leaves(flat) if isinstance(leaf, Tensor)]
+        if self.written and any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in tensors):
+            import jitkern.operators.inductor  # noqa: F401
         return self._by_name(self.operation.fake, flat)
 
     def _autocast(self, *flat: Any) -> Any:
@@ -117,11 +122,10 @@ class Operator:
             if self.written or self.operation.differentiable is None:
                 raise refuse_gradients(self.operation.name + (f" with {self.given}=" if self.given else ""))
             return self._by_name(self.operation.differentiable, flat)
-        keys &= torch._C._after_autograd_keyset
-        if keys.highestPriorityTypeId() in _BACKENDS:  # saves compiled graphs a second trip through the dispatcher
+        if _only_a_backend_follows(keys.raw_repr()):  # saves compiled graphs a second trip through the dispatcher
             return self._run(*flat)
         with torch._C._AutoDispatchBelowAutograd():
-            return self.overload.redispatch(keys, *flat)
+            return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *flat)
 
     def _by_name(self, function: Function, flat: Sequence[Any]) -> Any:
         arguments = self.operation.defaults | self.schema.rebuild(flat)
@@ -134,12 +138,19 @@ class Operator:
         """The operator's result, from the function's."""
         if self.count in (None, 0, 1):
             return None if self.count == 0 else result
-        results = [*result] if isinstance(result, tuple | list) else [result]
+        in_out = self.takes_out and arguments.get("out") is not None
+        if isinstance(result, Tensor):
+            return (None if in_out else result,) + (None,) * (self.count - 1)
+        results = [result] if isinstance(result, Fp8) else [*result]
         if self.operation.blocks is not None:
             return tuple([tensor for each in results for tensor in _parts(each)[: self.count // len(results)]])
-        if self.takes_out and arguments.get("out") is not None:
-            results[0] = None
-        return (*results, *[None] * (self.count - len(results)))
+        return (None if in_out else results[0], *results[1:]) + (None,) * (self.count - len(results))
+
+
+@cache
+def _only_a_backend_follows(raw_keys: int) -> bool:
+    rest = torch._C.DispatchKeySet.from_raw_repr(raw_keys) & torch._C._after_autograd_keyset
+    return rest.highestPriorityTypeId() in (DispatchKey.CUDA, DispatchKey.CPU)
 
 
 def _parts(result: Tensor | Fp8 | None) -> tuple[Any, Any, Any]:
@@ -154,10 +165,9 @@ def _assembled(parts: Sequence[Any], blocks: Sequence[Block]) -> tuple[Any, ...]
 
 
 def _cast(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_cast(each) for each in value]
-    if isinstance(value, Tensor) and value.dtype in _AUTOCAST_TYPES:
-        kind = "cuda" if value.is_cuda else "cpu"
-        if torch.is_autocast_enabled(kind):
-            return value.to(torch.get_autocast_dtype(kind))
-    return value
+    if isinstance(value, Tensor):
+        kind, dtype = "cuda" if value.is_cuda else "cpu", value.dtype
+        wanted = torch.get_autocast_dtype(kind)
+        casts = dtype is not wanted and dtype in _AUTOCAST_TYPES and torch.is_autocast_enabled(kind)
+        return value.to(wanted) if casts else value
+    return [_cast(each) for each in value] if isinstance(value, list | tuple) else value

@@ -61,7 +61,7 @@ class Schema:
         for name, parameter in inspect.signature(function).parameters.items():
             annotation, default = types.get(name, parameter.annotation), parameter.default
             if name in dropped:
-                self.absent[name] = None
+                self.absent |= {name: None} if default is parameter.empty else {}
                 continue
             declarations[name] = _declare(_TYPES[annotation], name, name in written, default)
             if scales := _SCALE_TYPES.get(annotation):
@@ -82,7 +82,7 @@ class Schema:
 
     def rebuild(self, flat: Sequence[Any]) -> Arguments:
         """The dispatcher leaves out the last arguments where they have their defaults."""
-        arguments = dict(zip(self.names, flat, strict=False), **self.absent)
+        arguments = dict(zip(self.names, flat), **self.absent)  # noqa: B905 (a keyword doubles zip's cost)
         for name in self.tuples:
             if arguments.get(name) is not None:
                 arguments[name] = _from_integers(arguments[name])

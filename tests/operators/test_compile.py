@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import jitkern
 from jitkern import JitkernError
 from jitkern.operators.operation import OPERATIONS
-from tests.operators.cases import CASES, assert_identical, assert_same_outcome, ints, outcome, tensors_in
+from tests.operators.cases import CASES, Case, assert_identical, assert_same_outcome, ints, outcome, tensors_in
 from tests.support import randn
 
 compile_whole = partial(torch.compile, backend="aot_eager", fullgraph=True)
@@ -42,6 +42,15 @@ def test_one_whole_graph_serves_every_number_of_tokens(name, where):
     for tokens in case.token_counts:
         assert_like_eager(compiled, case, where, tokens)
     assert backend.frame_count == 1
+
+
+def test_inductor_writes_to_a_view_whose_offset_follows_the_tokens(where):
+    def second_half(x, w, halves):
+        jitkern.gemm(x, w.T, out=halves[1])
+
+    case = Case(second_half, lambda r, t: (r(t, 64), r(32, 64), r(2, t, 32)), (), ())
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert_like_eager(with_dynamic_tokens(torch.compile(second_half, fullgraph=True), case), case, where)
 
 
 def test_a_public_function_compiles_by_itself(where):

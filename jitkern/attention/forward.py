@@ -34,8 +34,10 @@ _UNPAGED = Cache()
 _FINAL_BYTES = 32 << 20
 _FINAL_WAVES = 3
 
-# Drawing tiles from a counter costs a launch to clear it, which pays only past this many tiles for each SM.
+# Drawing tiles from a counter costs a launch to clear it, which pays only past this many tiles for each SM, or
+# where packed sequences of this many keys make the costs of tiles differ by more than that.
 _COUNTED_WAVES = 4
+_COUNTED_KEYS = 384
 
 _COUNTER = Workspace({"counter": 4})
 _RESET = Launch(Kernel("attention_reset", "attention/reset.cu", {}, Parameters(0, 1, ()), 32), 1, (COUNTER,), (), ())
@@ -134,7 +136,8 @@ def plan_config(
     tiles = check_limit("the number of tiles", tiles * problem.heads // config.pack, INT32_MAX)
     clusters = min(tiles, sms // config.cluster)
     uneven = problem.packed or problem.band.has_upper
-    counted = uneven and config.cluster == 1 and tiles > _COUNTED_WAVES * clusters
+    waves = 1 if problem.packed and problem.k_rows >= _COUNTED_KEYS * problem.sequences else _COUNTED_WAVES
+    counted = uneven and config.cluster == 1 and tiles > waves * clusters
 
     final_keys = min(_FINAL_BYTES // key_bytes * (problem.group // config.pack), INT32_MAX)
     final_tiles = 1 if not problem.band.has_upper else _FINAL_WAVES * clusters if counted else tiles

@@ -7,12 +7,25 @@
 // of the time, and power sets the speed. At head dim 64 the softmax does, and three or four warpgroups share it.
 //
 // Steps run on across tiles: a tile's first scores go with the last output of the tile before. Short sequences, where
-// a tile has one to four steps, therefore never drain the pipeline.
+// a tile has one to four steps, therefore never drain the pipeline. A warpgroup with no rows in a tile, or none that sees
+// a block, only lets the loads and its turn pass.
 #include "attention/forward_output.cuh"
 #include "attention/forward_pages.cuh"
 #include "attention/forward_producers.cuh"
 
 constexpr int QK_STEPS = ceil_div(DIM, 16);
+
+// Of the last blocks of keys, those that none of a warpgroup's queries sees. With no row to write, that is all of them.
+INLINE int unseen_blocks(const Work& work, int group) {
+    if (first_token(group) >= work.stored) return last_block(work) + 1;
+    const int seen = clamp(work.keys.upper + first_token(group) + TOKENS - 1, 1, greater(work.keys.count, 1));
+    return last_block(work) - u32(seen - 1) / BLOCK_N;
+}
+
+template <typename Ring, int COUNT> INLINE void let_pass(Ring ring, Slot<COUNT>& slot) {
+    ring.wait_full(slot), sync_warp();
+    ring.release(slot.stage), slot.next();
+}
 
 INLINE void attend(const Params& params, Shared shared, int group) {
     float scores[BLOCK_N / 2] = {}, output[V_DIM / 2] = {};
@@ -105,24 +118,50 @@ INLINE void attend(const Params& params, Shared shared, int group) {
     };
 
     if (group == WARPGROUPS - 1) pass_turn();
-    u32 count = 0;
-    for (;; ++count) {
+    bool pending = false;  // whether the tile before awaits its last output
+    for (u32 count = 0;; ++count) {
         const Work work = shared.await_work(count);
-        if (!work.exists()) break;
         keys = work.keys, block = last_block(work);
+        const int skipped = WARPGROUPS > 1 ? shuffle(unseen_blocks(work, group), 0) : 0;
+        if (!work.exists() || skipped) {
+            take_turn();
+            if (pending) {
+                issue_output();
+                pass_turn();
+                close_softmax(count - 1);
+                finish_output(true);
+                close_tile(count - 1);
+            } else {
+                pass_turn();
+            }
+            pending = false;
+            if (!work.exists()) break;
+#pragma unroll 1
+            for (int left = skipped;;) {
+                let_pass(shared.k_ring(), k_slot), let_pass(shared.v_ring(), v_slot);
+                if (!--left) break;
+                take_turn(), pass_turn();
+            }
+            sync_warp();
+            if ((block -= skipped) < 0) {
+                let_pass(q_ring, q_slot);
+                continue;
+            }
+        }
         keys.lower += first_token(group), keys.upper += first_token(group);
         k_scale = scale_of(work, params.k_scale, params.k_scale_strides);
         q_ring.wait_full(q_slot);
 
-        // Before the first tile there is no output to finish. Computing one anyway saves a third copy of the step.
+        // With no output pending, computing one anyway saves a third copy of the step.
         issue_scores();
         issue_output();
         pass_turn();
-        if (count) close_softmax(count - 1);
+        if (pending) close_softmax(count - 1);
         weigh_scores(Int<true>{});
-        finish_output(count > 0);
+        finish_output(pending);
         round_to_operand(scores, weights);
-        if (count) close_tile(count - 1);
+        if (pending) close_tile(count - 1);
+        pending = true;
         sync_warp();  // or ptxas takes the loop for divergent, and keeps descriptors out of uniform registers
 
         for (accumulate = false; block > 0; accumulate = true) {
@@ -141,11 +180,6 @@ INLINE void attend(const Params& params, Shared shared, int group) {
     }
 
     if (group == 0) take_turn();  // the one that was passed last
-    if (!count) return;
-    issue_output();
-    close_softmax(count - 1);
-    finish_output(true);
-    close_tile(count - 1);
 }
 
 KERNEL(Params, params) {

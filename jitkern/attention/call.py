@@ -7,7 +7,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from jitkern.attention.forward import LSE, SINKS, stored_columns
-from jitkern.attention.problem import Options, Problem
+from jitkern.attention.problem import Options, Problem, result_shapes
 from jitkern.attention.rows import Strides, dense_strides, strides_in_place
 from jitkern.attention.sequences import Bounds
 from jitkern.reference import attention as reference
@@ -78,9 +78,10 @@ class KernelCall:
         self.spans: list[int] = [] if given[0] is None else [0 if tensor is None else span(tensor) for tensor in given]
 
         # Of a new output, whose rows are padded to 16 bytes.
-        self.shape = shape = (*problem.out_shape[:-1], round_up(problem.variant.v_dim, 8))
+        (*rows, v_dim), lse_shape = result_shapes(problem)
+        self.shape = shape = (*rows, round_up(v_dim, 8))
         self.strides = contiguous_strides(shape)
-        self.lse_layout = (problem.lse_shape, contiguous_strides(problem.lse_shape)) if return_lse else None
+        self.lse_layout = (lse_shape, contiguous_strides(lse_shape)) if return_lse else None
 
         bare = given[0] is None and len(given) == 4 and len(plan.launches) == 1 and not (return_lse or self.copied)
         addresses = LSE if bare else SINKS + len(given) - 4

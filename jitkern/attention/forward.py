@@ -125,33 +125,25 @@ def plan_config(
     skipped: int = 0,
 ) -> Plan:
     """With `cache_dtype`, k and v are paged. Packed sequences of at most `skipped` rows are left out."""
-    q, k, v, out = strides
-    kernel, maps, key_bytes = _length_free(
-        problem.variant, config, cache_dtype, cache.boxes.rows, q[1:], k[1:], v[1:], out[1:]
-    )
+    variant, packed, sequences, q_rows, k_rows, heads, kv_heads, band, scaling = problem
+    (_, q_row, q_head), (_, k_row, _), (_, v_row, _), (_, out_row, out_head) = strides
+    if (pack := config.pack) == 1:  # a box of one head needs no such stride, and it may hold a length
+        q_head = out_head = 0
+    steps = (q_row, q_head), (k_row, 0), (v_row, 0), (out_row, out_head)
+    kernel, maps, key_bytes = _length_free(variant, config, cache_dtype, cache.boxes.rows, steps)
 
     # Each packed sequence may end in a partial tile, and so may the rows before the first and after the last.
-    tiles = ceil_div(problem.q_rows, config.tokens)
-    tiles = min(tiles + problem.sequences + 1, problem.q_rows) if problem.packed else tiles * problem.sequences
-    tiles = check_limit("the number of tiles", tiles * problem.heads // config.pack, INT32_MAX)
-    clusters = min(tiles, sms // config.cluster)
-    uneven = problem.packed or problem.band.has_upper
-    waves = 1 if problem.packed and problem.k_rows >= _COUNTED_KEYS * problem.sequences else _COUNTED_WAVES
-    counted = uneven and config.cluster == 1 and tiles > waves * clusters
+    tiles = ceil_div(q_rows, config.tokens)
+    tiles = min(tiles + sequences + 1, q_rows) if packed else tiles * sequences
+    tiles = check_limit("the number of tiles", tiles * heads // pack, INT32_MAX)
+    clusters, causal, group = min(tiles, sms // config.cluster), band.has_upper, heads // kv_heads
+    waves = 1 if packed and k_rows >= _COUNTED_KEYS * sequences else _COUNTED_WAVES
+    counted = (packed or causal) and config.cluster == 1 and tiles > waves * clusters
 
-    final_keys = min(_FINAL_BYTES // key_bytes * (problem.group // config.pack), INT32_MAX)
-    final_tiles = 1 if not problem.band.has_upper else _FINAL_WAVES * clusters if counted else tiles
-    shape = Shape(
-        problem.sequences,
-        problem.q_rows,
-        problem.k_rows,
-        problem.heads,
-        problem.group,
-        final_keys,
-        final_tiles,
-        skipped,
-    )
-    records = (*strides, problem.band, *cache, shape, problem.scaling)
+    final_keys = min(_FINAL_BYTES // key_bytes * (group // pack), INT32_MAX)
+    final_tiles = 1 if not causal else _FINAL_WAVES * clusters if counted else tiles
+    shape = Shape(sequences, q_rows, k_rows, heads, group, final_keys, final_tiles, skipped)
+    records = (*strides, band, *cache, shape, scaling)
     launch = Launch(kernel, clusters * config.cluster, _SLOTS, maps, records)
     if counted:
         return Plan("attention", problem, config, (_RESET, launch), _COUNTER)
@@ -160,7 +152,11 @@ def plan_config(
 
 @lru_cache(maxsize=4096)
 def _length_free(
-    variant: Variant, config: Config, cache_dtype: torch.dtype | None, box_rows: int, *strides: tuple[int, ...]
+    variant: Variant,
+    config: Config,
+    cache_dtype: torch.dtype | None,
+    box_rows: int,
+    strides: tuple[tuple[int, int], ...],
 ) -> tuple[Kernel, tuple[TensorMap, ...], int]:
     """From the row and head strides of q, k, v and out: the kernel, its maps, and the bytes of a key and its value."""
     qk, v = stored_columns(variant.dtype, variant.dim), stored_columns(variant.dtype, variant.v_dim)

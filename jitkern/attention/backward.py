@@ -142,7 +142,7 @@ def _order(problem: Problem, config: Config, strips: int, arrivals: int, strict:
     if strict:  # every turn waits for the one before, so they must be further apart
         waves = max(waves, 1)
         if (config.family, mask) == ("wide", "causal"):
-            waves = final_waves = 4
+            waves = final_waves = 5
     split_queries = ceil_div(likely_longest(problem, problem.q_rows), config.splits)
     return Order(
         strips, arrivals, config.splits, split_queries, int(waves * sms), final_waves * sms, is_reversed, strict

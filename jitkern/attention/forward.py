@@ -138,7 +138,9 @@ def plan_config(
     tiles = check_limit("the number of tiles", tiles * heads // pack, INT32_MAX)
     clusters, causal, group = min(tiles, sms // config.cluster), band.has_upper, heads // kv_heads
     waves = 1 if packed and k_rows >= _COUNTED_KEYS * sequences else _COUNTED_WAVES
-    counted = (packed or causal) and config.cluster == 1 and tiles > waves * clusters
+    short_last = q_rows > config.tokens and -q_rows % config.tokens * pack >= 64  # by a whole warpgroup
+    uneven = packed or causal or short_last
+    counted = uneven and config.cluster == 1 and tiles > waves * clusters
 
     final_keys = min(_FINAL_BYTES // key_bytes * (group // pack), INT32_MAX)
     final_tiles = 1 if not causal else _FINAL_WAVES * clusters if counted else tiles

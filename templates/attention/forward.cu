@@ -122,8 +122,8 @@ INLINE void attend(const Params& params, Shared shared, int group) {
     for (u32 count = 0;; ++count) {
         const Work work = shared.await_work(count);
         keys = work.keys, block = last_block(work);
-        const int skipped = WARPGROUPS > 1 ? shuffle(unseen_blocks(work, group), 0) : 0;
-        if (!work.exists() || skipped) {
+        const int skipped = WARPGROUPS > 1 ? unseen_blocks(work, group) : 0;
+        if (ballot(!work.exists() || skipped)) {
             take_turn();
             if (pending) {
                 issue_output();
@@ -139,11 +139,11 @@ INLINE void attend(const Params& params, Shared shared, int group) {
 #pragma unroll 1
             for (int left = skipped;;) {
                 let_pass(shared.k_ring(), k_slot), let_pass(shared.v_ring(), v_slot);
-                if (!--left) break;
+                if (!ballot(--left)) break;
                 take_turn(), pass_turn();
             }
             sync_warp();
-            if ((block -= skipped) < 0) {
+            if (ballot((block -= skipped) < 0)) {
                 let_pass(q_ring, q_slot);
                 continue;
             }

@@ -52,7 +52,7 @@ class Phase(NamedTuple):
 
 PHASES = [
     Phase(kind, batch, graphed)
-    for kind, batch in (("prefill", 1), ("training", 1), ("decode", 1), ("decode", 32))
+    for kind, batch in (("prefill", 1), ("training", 1), ("training", 2), ("decode", 1), ("decode", 32))
     for graphed in (False, True)
 ]
 
@@ -151,10 +151,11 @@ def measure(model: Any, phase: Phase) -> tuple[dict[str, float], float]:
         torch.cuda.empty_cache()
         pool = torch.cuda.graph_pool_handle()
         runs = {name: captured(step, pool) for name, step in steps.items()}
-    trial = {name: min(milliseconds(run, 1) for _ in range(2)) for name, run in runs.items()}
+    # Short steps are noisy, so they get more tries, and more of their contenders go on to be timed in turns.
+    tries, margin, repeats = (2, 1.25, _DECODE_STEPS) if phase.kind == "decode" else (1, 1.02, 1)
+    trial = {name: min(milliseconds(run, 1) for _ in range(tries)) for name, run in runs.items()}
     best = min(time for name, time in trial.items() if name != NAME)
-    close = {name: run for name, run in runs.items() if name == NAME or trial[name] < 1.25 * best}
-    repeats = _DECODE_STEPS if phase.kind == "decode" else 1
+    close = {name: run for name, run in runs.items() if name == NAME or trial[name] < margin * best}
     turns = [{name: milliseconds(run, repeats) for name, run in close.items()} for _ in range(_TURNS)]
     return trial | {name: median(turn[name] for turn in turns) for name in close}, error
 

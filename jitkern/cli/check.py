@@ -10,7 +10,7 @@ from jitkern.cli.warmup import compile_with_progress
 from jitkern.errors import JitkernError
 from jitkern.shapes.shape import Shape, parse
 from jitkern.warmup.coverage import planning_for, target_sms
-from jitkern.warmup.verify import TOLERANCE, error_of
+from jitkern.warmup.verify import error_of, tolerance_of
 
 # Each operation, family and form, at sizes that leave tiles partly filled.
 SAMPLES = (
@@ -77,7 +77,7 @@ def check(
             error = error_of(shape, device)
         rows.append(
             {
-                "ok": error <= TOLERANCE,
+                "ok": error <= tolerance_of(shape),
                 "error": round(error, 4) if math.isfinite(error) else None,
                 "kernels": [kernel.name for kernel in plan.kernels],
                 "shape": str(shape),

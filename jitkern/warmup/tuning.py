@@ -17,7 +17,7 @@ from jitkern.runtime.settings import overridden
 from jitkern.shapes.product import GroupedGemm, Product
 from jitkern.shapes.tensors import META, Tensors
 from jitkern.warmup.coverage import planning_for
-from jitkern.warmup.verify import TOLERANCE, error_of
+from jitkern.warmup.verify import error_of, tolerance_of
 
 LEAST_GAIN = 1.02  # repeated timings differ by about this much
 
@@ -82,7 +82,7 @@ def run(trial: Trial, device: torch.device) -> Outcome:
         outcome = partial(Outcome, times[current], times[best], best)
         few = replace(shape, groups=min(shape.groups, _CHECKED_GROUPS)) if isinstance(shape, GroupedGemm) else shape
         with overridden(JITKERN_KERNEL=force(shape.operation, best)):
-            if not error_of(few, device) <= TOLERANCE:
+            if not error_of(few, device) <= tolerance_of(few):
                 return outcome("wrong")
     comment = f"{times[best]:.1f} us, was {times[current]:.1f}"
     tuned.store(cache.written_folder(), best, comment, shape.operation, sms, *shape.ranked_on())

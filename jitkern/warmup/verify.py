@@ -7,11 +7,20 @@ import torch
 
 from jitkern.fp8 import Fp8
 from jitkern.runtime.settings import overridden
+from jitkern.shapes.moe import Moe
+from jitkern.shapes.product import Product
 from jitkern.shapes.shape import Shape
 from jitkern.shapes.tensors import Tensors
 
 # Of an element's size plus that of a typical one. Rounding to bfloat16 gives up to 1/256, and a wrong tile about 1.
-TOLERANCE = 1 / 32
+_TOLERANCE = 1 / 32
+# Two sums that differ in their last bit can round to neighbouring FP8 values, which lie up to a quarter apart.
+_FP8_TOLERANCE = 1 / 4
+
+
+def tolerance_of(shape: Shape) -> float:
+    rounds_a_sum = (isinstance(shape, Product) and shape.quantizes) or (isinstance(shape, Moe) and shape.weights)
+    return _FP8_TOLERANCE if rounds_a_sum else _TOLERANCE
 
 
 def error_of(shape: Shape, device: torch.device) -> float:

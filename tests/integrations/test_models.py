@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import jitkern
 from jitkern import JitkernError
@@ -22,7 +24,7 @@ from tests.integrations.models import (
 
 LEFT, RIGHT = padding("1" * 20, "0" * 7 + "1" * 13), padding("1" * 11 + "0" * 9, "1" * 20)
 POSITIONS = torch.tensor([[*range(9), *range(11)]] * 2)
-FP16, FP8 = 0.02, 0.6
+FP16, FP8 = 0.02, 0.4
 
 # Every token goes to every expert, since rounding could otherwise change the choice.
 ALL_EXPERTS = {"num_experts_per_tok": 4}
@@ -83,6 +85,19 @@ def test_a_block_fp8_checkpoint(family, scale_fmt, where):
         for loss, each in ((actual, model), (expected, eager))
     )
     assert torch.cosine_similarity(actual, expected, 0) > 0.95
+
+
+def test_a_block_fp8_checkpoint_loads_from_a_folder(tmp_path, monkeypatch):
+    eager, ids = eager_model("qwen3_moe", **ALL_EXPERTS), tokens(2, 20)
+    weights = {name: tensor.contiguous() for name, tensor in as_fp8_checkpoint(eager).state_dict().items()}
+    save_file(weights, tmp_path / "model.safetensors")
+    eager.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    eager.config.save_pretrained(tmp_path)
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # it wants a GPU
+    options = {"attn_implementation": NAME, "experts_implementation": NAME, "dtype": torch.bfloat16}
+    model = replace_linears(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options))
+    assert model.model.layers[0].mlp.experts.down_proj.dtype == torch.float8_e4m3fn
+    assert_near(model(ids).logits, eager(ids).logits, FP8)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])

@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 from jitkern.errors import JitkernError
 
@@ -31,9 +32,16 @@ class Settings:
     record: Path | None = None
 
 
-def warm_key() -> tuple[bytes | None, bytes | None, bytes | None, int]:
+def warm_key() -> tuple[bytes | None, bytes | None, bytes | None, int, bool]:
     """All besides its arguments that changes what a call does, for the key of a memo."""
-    return _raw(b"JITKERN_KERNEL"), _raw(b"JITKERN_SMS"), _raw(b"JITKERN_CHECK"), forward_ad._current_level
+    return (
+        _raw(b"JITKERN_KERNEL"),
+        _raw(b"JITKERN_SMS"),
+        _raw(b"JITKERN_CHECK"),
+        forward_ad._current_level,
+        # A guard made below a mode, as in a compiled graph's first run, would match no ordinary call.
+        _python_dispatch._is_in_torch_dispatch_mode,
+    )
 
 
 def settings() -> Settings:

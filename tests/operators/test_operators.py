@@ -1,5 +1,7 @@
 """The operators themselves, and which eager calls reach them."""
 
+import sys
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -91,6 +93,15 @@ def test_warm_calls_stay_out_of_the_dispatcher_until_torch_must_see_them(device,
     assert_identical(graph(x, w, q, k, v), expected)
     with torch.autocast(device.type, torch.float16):
         assert [result.dtype for result in both(x, w, q, k, v)] == [torch.float16] * 2
+
+
+def test_calls_below_a_mode_do_not_spoil_the_shortcut(device, monkeypatch):
+    x, w = randn(16, 64, device=device), randn(64, 32, device=device)
+    with Recorder():
+        expected = [jitkern.gemm(x, w) for _ in range(3)]
+    warm = [jitkern.gemm(x, w) for _ in range(2)]
+    monkeypatch.setattr(sys.modules[jitkern.gemm.__module__], "intercepted", None)  # which follows the shortcut
+    assert_identical([*warm, jitkern.gemm(x, w)], expected)
 
 
 def test_fake_tensors_and_wrapper_subclasses_work(where):

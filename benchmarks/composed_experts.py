@@ -1,7 +1,7 @@
 """The peer of FP8 experts: two DeepGEMM products, with torch.compile's kernels before, between and after them.
 
-The glue is as lean as torch allows. It counts instead of sorting, quantises each token once, skips padding rows
-where they are many, and writes scales in the layout that DeepGEMM reads without a conversion.
+The glue is as lean as torch allows. It counts instead of sorting, quantises each token once, touches no padding row,
+and writes scales in the layout that DeepGEMM reads without a conversion.
 """
 
 from collections.abc import Callable
@@ -72,11 +72,8 @@ def _dispatch(
 
 
 def _gate(projected: torch.Tensor, rows: torch.Tensor, layout: tuple[int, int]) -> Scaled:
-    sparse = len(projected) > 2 * rows.numel()
-    gate, up = (projected[rows] if sparse else projected.unflatten(0, layout)).float().chunk(2, -1)
-    values, scales = _quantize(functional.silu(gate) * up)
-    # Without an index, all this compiles to one pass instead of two.
-    return _scatter(values, scales, rows, layout) if sparse else (values, scales.mT.contiguous().mT)
+    gate, up = projected[rows].float().chunk(2, -1)
+    return _scatter(*_quantize(functional.silu(gate) * up), rows, layout)
 
 
 def _combine(results: torch.Tensor, rows: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:

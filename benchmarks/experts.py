@@ -16,7 +16,7 @@ from benchmarks.operands import ITEM_BYTES, exact, library, part, weights
 _SAMPLED_TOKENS = 4
 _FP8_TOLERANCE = 0.4  # two quantised activations leave an RMS error of about 5%
 _MOST_BATCHED_PAIRS = 16  # batched_mm copies an expert's weights for each pair
-_MOST_MASKED_TOKENS = 128  # a masked layout has room for every token in every expert
+_MOST_MASKED_TOKENS = 512  # a masked layout has room for every token in every expert
 
 
 class Block(NamedTuple):

@@ -18,6 +18,7 @@ from jitkern.runtime.integers import ceil_div, check_limit
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.launch import Launch, bind
 from jitkern.runtime.memo import Memo, signature
+from jitkern.runtime.memory import contiguous_strides, new_tensor
 from jitkern.runtime.parameters import Int32, Parameters
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.record import record
@@ -155,10 +156,11 @@ def _prepare(
     outputs = [(tuple(sizes if grad is None else x.shape), variant.dtype)]
     if variant.weighted:
         outputs += [(tuple(sizes), variant.dtype), (sizes[:1], torch.float32)]
+    layouts = [(shape, contiguous_strides(shape), dtype) for shape, dtype in outputs]
     run = bind(plan.launches[0], device) if device and plan.launches else None
 
     def call(x: Tensor, grad: Any, weights: Any, count: Any) -> list[Tensor]:
-        results = [torch.empty(shape, dtype=dtype, device=where) for shape, dtype in outputs]
+        results = [new_tensor(*layout, where) for layout in layouts]
         if run is None:
             plain = reference.evaluate(x, grad, weights, count, activation, gate)
             return [result.copy_(values) for result, values in zip(results, plain, strict=True)]

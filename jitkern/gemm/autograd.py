@@ -66,6 +66,9 @@ def refuse_second_order(name: str) -> None:
 def save(ctx: Any, *operands: torch.Tensor | Fp8 | None) -> None:
     """`ctx.save_for_backward`, for Fp8 too."""
     ctx.blocks = [each.block if isinstance(each, Fp8) else None for each in operands]
+    if not any(ctx.blocks):
+        ctx.save_for_backward(*operands)
+        return
     parts = [(each.values, each.scales, each.offsets) if isinstance(each, Fp8) else (each,) for each in operands]
     ctx.save_for_backward(*[tensor for part in parts for tensor in part])
 

@@ -20,7 +20,14 @@ WEIGHT_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
 
 
 def gemm_backward(
-    grad: Tensor, a: Any, b: Any, bias: Any, *, activation: str | None, gate: str | None, needs: Sequence[bool]
+    grad: Tensor,
+    a: Any,
+    b: Any,
+    bias: Any,
+    *,
+    activation: str | None = None,
+    gate: str | None = None,
+    needs: Sequence[bool],
 ) -> Gradients:
     """Those of a, b and bias that `needs` asks for."""
     needs_a, needs_b, needs_bias = needs

@@ -13,6 +13,7 @@ from jitkern.runtime.integers import ceil_div
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.launch import Launch, bind
 from jitkern.runtime.memo import Memo, signature
+from jitkern.runtime.memory import new_tensor
 from jitkern.runtime.parameters import Int32, Int64, Parameters
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.settings import warm_key
@@ -55,10 +56,10 @@ def _prepare(x: Tensor, top: int) -> _Spreader:
     if device is None or not launches:
         # Skipped pairs take the last rows, and so they do in this order.
         return lambda x, rows: x[rows.where(rows >= 0, len(rows)).argsort() // top]
-    launch, shape = bind(launches[0], device), (x.shape[0] * top, x.shape[1])
+    launch, shape, dtype, where = bind(launches[0], device), (x.shape[0] * top, x.shape[1]), x.dtype, x.device
 
     def run(x: Tensor, rows: Tensor) -> Tensor:
-        out = x.new_empty(shape)
+        out = new_tensor(shape, (shape[1], 1), dtype, where)
         launch((x.data_ptr(), rows.data_ptr(), out.data_ptr()))
         return out
 

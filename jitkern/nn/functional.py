@@ -7,7 +7,14 @@ import torch
 from jitkern.errors import JitkernError
 from jitkern.gemm.autograd import refuse_second_order, save, saved
 from jitkern.gemm.dense import gemm
-from jitkern.gemm.gradients import Gradients, bias_gradient, input_gradient, quantize_weight, weight_gradient
+from jitkern.gemm.gradients import (
+    Gradients,
+    bias_gradient,
+    gemm_backward,
+    input_gradient,
+    quantize_weight,
+    weight_gradient,
+)
 from jitkern.gemm.grouped import grouped_gemm
 from jitkern.gemm.operands import HALF_TYPES
 from jitkern.quantize.both_ways import quantize_both_ways
@@ -18,12 +25,18 @@ Tensor = torch.Tensor
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, fp8: bool = False) -> Tensor:
     """`torch.nn.functional.linear` for x [..., K] and weight [N, K]. `fp8` quantises the operands of each product."""
     dtype = _result_dtype(x, weight, 2)
-    tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    if fp8:
-        y = _Fp8Linear.apply(tokens, weight.mT, bias, None, dtype, torch.is_grad_enabled())
+    result: Tensor
+    if fp8 or x.dim() == 1 or not x.is_contiguous():
+        tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
+        if fp8:
+            result = _Fp8Linear.apply(tokens, weight.mT, bias, None, dtype, torch.is_grad_enabled())
+        else:
+            result = gemm(tokens, weight.mT, bias=bias)
+        return result.view(*x.shape[:-1], weight.shape[0])
+    if torch.is_grad_enabled() and x.dtype == weight.dtype == dtype:
+        result = _Linear.apply(x, weight, bias)
     else:
-        y = gemm(tokens, weight.mT, bias=bias)
-    result: Tensor = y.view(*x.shape[:-1], weight.shape[0])
+        result = gemm(x, weight.mT, bias=bias)
     return result
 
 
@@ -47,8 +60,7 @@ def _result_dtype(x: Tensor, weight: Tensor, rank: int) -> torch.dtype:
         raise JitkernError(
             f"weight must have {rank} dimensions, the last like x's; got x {list(x.shape)}, weight {list(weight.shape)}"
         )
-    kind = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind):
+    if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
         return torch.get_autocast_dtype(kind)
     if x.dtype not in HALF_TYPES or weight.dtype != x.dtype:
         raise JitkernError(
@@ -56,6 +68,21 @@ def _result_dtype(x: Tensor, weight: Tensor, rank: int) -> torch.dtype:
             f"{weight.dtype}"
         )
     return x.dtype
+
+
+class _Linear(torch.autograd.Function):
+    """`gemm(x, weight.mT)` as one node of the graph and one trip through `gemm`, for half the time on the host."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any) -> Any:
+        ctx.save_for_backward(x, weight, bias)
+        return gemm(x, weight.mT, bias=bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        x, weight, bias = ctx.saved_tensors
+        grad_x, grad_b, grad_bias = gemm_backward(grad, x, weight.mT, bias, needs=ctx.needs_input_grad)
+        return grad_x, None if grad_b is None else grad_b.mT, grad_bias
 
 
 class _Fp8Linear(torch.autograd.Function):

@@ -29,7 +29,7 @@ from jitkern.runtime.workspace import NO_WORKSPACE
 # Gradients lie far below quantize's usual floor. The product of two scales at this one is still a normal float32.
 TRAINING_SMALLEST_AMAX = 1e-15
 
-_BAND_BYTES = 8 * 2**20  # of x, which L2 keeps while the results stream through it
+_BAND_BYTES = 6 * 2**20  # of x, which L2 keeps while the results stream through it
 
 # A call's addresses, of which the kernel takes the first seven.
 _X, _ROWS, _SOURCES, _ROW_VALUES, _ROW_SCALES, _COLUMN_VALUES, _COLUMN_SCALES, _OFFSETS, _PADDED_OFFSETS = range(9)

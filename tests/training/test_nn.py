@@ -36,6 +36,16 @@ def test_linear(device, fp8, tokens):
 
 
 @both_recipes
+def test_tokens_that_are_not_contiguous(device, fp8):
+    check_gradients(
+        lambda x, *others: nn.linear(x.transpose(0, 1), *others, fp8=fp8),
+        lambda x, *others: functional.linear(x.transpose(0, 1), *others),
+        *(leaf(2, 70, K, device=device), *parameters(device=device)),
+        tolerance=tolerance(fp8),
+    )
+
+
+@both_recipes
 def test_odd_sizes_in_fp16(device, fp8):
     inputs = (leaf(*shape, device=device, dtype=F16) for shape in [(67, 45), (131, 45)])
     check_gradients(partial(nn.linear, fp8=fp8), functional.linear, *inputs, tolerance=tolerance(fp8))

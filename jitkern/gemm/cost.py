@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jitkern.gemm.config import Config
 from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.problem import Grouping, Load, Traits
-from jitkern.gemm.resources import HALF_SHARED_BYTES, STEP_BYTES, operand_extents, reads_old
+from jitkern.gemm.resources import HALF_SHARED_BYTES, STEP_BYTES, operand_extents, reads_old, strip
 from jitkern.runtime.device import H100_SMS, Target
 from jitkern.runtime.integers import ceil_div, round_up
 from jitkern.runtime.kernel import MAX_SHARED_BYTES
@@ -25,6 +25,9 @@ class Rates(NamedTuple):
     l2_line: float = 0.0109
     multicast_line: float = 0.887  # of a plain line's cost in L2
     merged_share: float = 0.372  # of L2's lines, where a single wave's blocks start in order
+
+    split_share: float = 1.5  # and where neighbours work on different parts of K
+    box: float = 80  # to issue one, of which an operand contiguous along M or N needs one for each panel
 
     scaled_factor: float = 1.03  # an FP8 step over a 16-bit one
     overlapped_factor: float = 0.964
@@ -114,11 +117,15 @@ def microseconds(traits: Traits, load: Load, config: Config, sms: int, rates: Ra
     fetched = rows * (rates.multicast_line if cluster_n > 1 else 1)
     fetched += columns * (rates.multicast_line if cluster_m > 1 else 1)
     merged = cluster == waves == 1 and min(token_tiles, weight_tiles) <= 8
-    in_l2 = fetched * min(patches, clusters) * cluster * (rates.merged_share if merged else 1)
+    sharing = rates.merged_share if merged else rates.split_share if split > 1 and token_tiles > 1 else 1
+    in_l2 = fetched * min(patches, clusters) * cluster * sharing
     feed = max((rows + columns) * rates.sm_line, in_l2 * rates.l2_line)
     compute, chain = max(tensor * rates.tensor_clock, shared * rates.shared_clock), rates.least_step
+    a, b = (traits.b, traits.a) if swapped else (traits.a, traits.b)
+    panels = max(a.mn_major * rows / strip(a, config.block_m), b.mn_major * columns / strip(b, config.block_n))
+    chain = max(chain, panels * rates.box)
     if traits.a.granule:
-        if (traits.a if swapped else traits.b).granule == 1:
+        if b.granule == 1:
             compute = max(compute, (shared + slabs * n * rates.column_scales) * rates.shared_clock)
         else:
             compute += slabs * n / gcd(n, 128) * rates.segment

@@ -42,6 +42,11 @@ _TILES: dict[str, list[tuple[int, ...]]] = {
     ],
     "skinny": [(64, 1, 16, 32, 64, 128), (128, 2, 64, 96, 128, 192, 256), (192, 3, 128)],
 }
+# In 16 bits, widths that fit odd token counts into whole waves pay too.
+_HALF_TILES = {
+    "wide": _TILES["wide"],
+    "skinny": [*_TILES["skinny"], (128, 2, 112, 144, 160, 176, 208, 224), (256, 2, 144, 160, 176)],
+}
 # Of the output, so each takes twice its width of weights.
 _GATED_TILES: dict[str, list[tuple[int, ...]]] = {
     "wide": [(64, 1, 32, 64, 96, 128), (128, 2, 64, 96, 128)],
@@ -71,7 +76,8 @@ def _configs(traits: Traits) -> list[Config]:
 
 
 def _tilings(traits: Traits) -> Iterator[Config]:
-    for family, rows in (_TILES if traits.gate == Gate.none else _GATED_TILES).items():
+    dense_halves = not traits.scaled and traits.grouping == Grouping.batch
+    for family, rows in (_GATED_TILES if traits.parts > 1 else _HALF_TILES if dense_halves else _TILES).items():
         # A token's amax, and an interleaved gate's two parts, must lie within four lanes.
         if family == "skinny" and (traits.quantized or traits.gate == Gate.interleaved):
             continue

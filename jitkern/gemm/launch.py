@@ -102,6 +102,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "STAGES": config.stages,
             "A_MN_MAJOR": needs.a.mn_major,
             "B_MN_MAJOR": needs.b.mn_major,
+            "EDGES_KNOWN": traits.edges_known,
             "A_STRIP": needs.a_strip,
             "B_STRIP": needs.b_strip,
             "A_SCALE_GRANULE": needs.a.granule or 1,
@@ -191,8 +192,12 @@ def _entry(problem: Problem, config: Config, needs: Resources) -> tuple[Any, ...
     if config.swapped:
         a, b, rows, columns, row_stride, column_stride = b, a, columns, rows, column_stride, row_stride
         a_extent, b_extent = b_extent, a_extent
-    a_map, a_strips = _operand_maps(needs.a, a, a_extent, depth, config.block_m, needs.a_strip, config.cluster_n)
-    b_map, b_strips = _operand_maps(needs.b, b, b_extent, depth, config.block_n, needs.b_strip, config.cluster_m)
+    a_strip, b_strip = needs.a_strip, needs.b_strip
+    if traits.edges_known:
+        a_strip = a_strip if needs.a.mn_major else rows % config.block_m or a_strip
+        b_strip = b_strip if needs.b.mn_major else columns % config.block_n or b_strip
+    a_map, a_strips = _operand_maps(needs.a, a, a_extent, depth, config.block_m, a_strip, config.cluster_n)
+    b_map, b_strips = _operand_maps(needs.b, b, b_extent, depth, config.block_n, b_strip, config.cluster_m)
     batches, size = groups if batch_stride else 1, traits.out_dtype.itemsize
     # The stride of a dimension of size 1 is arbitrary, and may be one that TMA refuses.
     row_stride, column_stride = row_stride if rows > 1 else 0, column_stride if columns > 1 else 0

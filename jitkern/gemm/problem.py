@@ -60,6 +60,11 @@ class Traits(NamedTuple):
         return 1 if self.gate == Gate.none else 2
 
     @property
+    def edges_known(self) -> bool:
+        """Whether all groups have one M, which the host knows."""
+        return self.grouping in (Grouping.batch, Grouping.depth)
+
+    @property
     def quantized(self) -> bool:
         return self.out_dtype.itemsize == 1
 

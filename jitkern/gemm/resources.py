@@ -60,8 +60,8 @@ def resources(traits: Traits, config: Config) -> Resources:
         b=b,
         a_segment=a_segment,
         b_segment=b_segment,
-        a_strip=_strip(a, config.block_m),
-        b_strip=_strip(b, config.block_n),
+        a_strip=strip(a, config.block_m),
+        b_strip=strip(b, config.block_n),
         width_step=width_step(traits, config),
         out_transposed=out_transposed(traits, config),
         piece_n=piece_n,
@@ -112,7 +112,7 @@ def is_staged(traits: Traits, config: Config) -> bool:
     return traits.order != Order.strided and config.split == 1 and not traits.quantized
 
 
-def _strip(form: Form, block: int) -> int:
+def strip(form: Form, block: int) -> int:
     """The rows or columns of one box of a tile at the edge. Along contiguous memory, that is a swizzled panel."""
     return widest_swizzle(block * 2) // 2 if form.mn_major else 16 if block <= 64 else 32
 
@@ -158,6 +158,6 @@ def width_step(traits: Traits, config: Config) -> int:
     """Where groups have any number of tokens along the columns, each tile picks among several wgmma widths."""
     if traits.grouping == Grouping.list and (traits.order == Order.column_major or traits.a.granule > 1):
         return config.block_n  # tiles must start on a whole piece of the output, and on a block of scales
-    if config.swapped and traits.grouping not in (Grouping.batch, Grouping.depth) and not traits.a.mn_major:
+    if config.swapped and not traits.edges_known and not traits.a.mn_major:
         return 16 if config.block_n <= 128 else 32
     return config.block_n

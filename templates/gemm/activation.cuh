@@ -4,7 +4,10 @@
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
-INLINE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
+// ROUGH halves the time, and errs by up to 2.5e-4.
+template <bool ROUGH = false> INLINE float sigmoid(float x) {
+    return ROUGH ? 0.5f + 0.5f * fast_tanh(0.5f * x) : fast_reciprocal(1 + fast_exp2(-LOG2_E * x));
+}
 
 INLINE float normal_density(float x) { return 0.3989422804f * fast_exp2(-0.5f * LOG2_E * x * x); }
 
@@ -24,18 +27,17 @@ INLINE float capped(float x) { return x > CLAMP_LIMIT ? CLAMP_LIMIT : x; }
 // GELU's approximation by tanh, as a sigmoid.
 constexpr float TANH_SLOPE = 1.5957691216f, TANH_CUBIC = 0.044715f;
 
-INLINE float activate(float x) {
+template <bool ROUGH = false> INLINE float activate(float x) {
     if constexpr (ACTIVATION == Activation::relu) return max_or_nan(x, 0);
-    else if constexpr (ACTIVATION == Activation::silu) return x * sigmoid(x);
-    else if constexpr (ACTIVATION == Activation::clamped_silu) return capped(x) * sigmoid(CLAMPED_SLOPE * capped(x));
+    else if constexpr (ACTIVATION == Activation::silu) return x * sigmoid<ROUGH>(x);
+    else if constexpr (ACTIVATION == Activation::clamped_silu)
+        return capped(x) * sigmoid<ROUGH>(CLAMPED_SLOPE * capped(x));
     else if constexpr (ACTIVATION == Activation::gelu) return x * normal_cdf(x);
     else if constexpr (ACTIVATION == Activation::gelu_tanh)
-        return x * sigmoid(TANH_SLOPE * x * (1 + TANH_CUBIC * x * x));
+        return x * sigmoid<ROUGH>(TANH_SLOPE * x * (1 + TANH_CUBIC * x * x));
     else return x;
 }
 
 INLINE float gated_factor(float up) {
     return ACTIVATION == Activation::clamped_silu ? capped(max_or_nan(up, -CLAMP_LIMIT)) + 1 : up;
 }
-
-INLINE float gated(float gate, float up) { return activate(gate) * gated_factor(up); }

@@ -68,8 +68,10 @@ struct Output {
 
     template <typename T = Out> INLINE void finish(Sums& sums, int slab, int entry) const {
         float* const four = &sums[slab][entry];
+        constexpr bool ROUGH = SCALED && QUANTIZED;  // about the tensor cores' own error, and far below the rounding
 #pragma unroll
-        for (int j = 0; j < 4; ++j) four[j] = GATED ? gated(four[j], sums[PARTS - 1][entry + j]) : activate(four[j]);
+        for (int j = 0; j < 4; ++j)
+            four[j] = activate<ROUGH>(four[j]) * (GATED ? gated_factor(sums[PARTS - 1][entry + j]) : 1);
         if constexpr (READS_OLD) {
             T old[4] = {};
             visit(slab, entry, [&](int j, T* address) { old[j] = load_global(address); });

@@ -39,7 +39,8 @@ template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct 
     }
 
     // TMA zero-fills a row several times slower than it loads one. So a tile at the edge comes in strips, as many as
-    // are real. The rest of the stage keeps stale values, which reach only sums that are never stored.
+    // are real, or where the launcher knows the edge in one strip of just that size. The rest of the stage keeps stale
+    // values, which reach only sums that are never stored.
     INLINE Boxes boxes(const TensorMap& whole, const TensorMap& strip, Range across, Range depth, int batch) const {
         const int share = SHARERS > 1 ? cluster_rank() : 0, strips = ceil_div(clamp(across.size(), 0, EXTENT), STRIP);
         const int bytes = lesser(strips * STRIP, EXTENT) * STEP_BYTES;
@@ -47,6 +48,12 @@ template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct 
             const int row = share * BLOCK_K / SHARERS;
             const Coordinates first = ragged(across.begin, depth.begin + row, depth.end, batch);
             return {&whole, first, tile.box(0, row), strips, bytes, STRIP, true, SHARERS > 1};
+        } else if constexpr (EDGES_KNOWN) {
+            const int real = clamp(across.size(), 0, EXTENT), row = real == EXTENT ? share * EXTENT / SHARERS : 0;
+            const int count = real == EXTENT || (real > 0 && share == 0);
+            const Coordinates first = ragged(depth.begin, across.begin + row, across.end, batch);
+            const TensorMap* const map = real == EXTENT ? &whole : &strip;
+            return {map, first, tile.box(0, row), count, real * STEP_BYTES, 0, false, SHARERS > 1};
         } else {
             const bool full = bytes == BYTES;
             const int row = share * (full ? EXTENT / SHARERS : STRIP);

@@ -99,7 +99,8 @@ INLINE Work tile_of(Work work, u32 index, u32 band_rows) {
     const u32 height = lesser<u32>(band_rows, down - band * band_rows);
     const u32 row = band * band_rows + within % height,
               column = band % 2 ? across - 1 - within / height : within / height;
-    work.weights_read_once = (SWAPPED ? across : down) == 1;
+    // Among many stores, such as those to padding, dropping weights early from L2 is slower.
+    work.weights_read_once = (SWAPPED ? across : down) == 1 && work.padding.size() == 0;
     work.padding.begin += index * CLUSTER + rank, work.padding_step = down * across * CLUSTER;
     work.rows.begin += (row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M;
     if constexpr (WIDTH_STEP < BLOCK_N) {

@@ -64,6 +64,8 @@ def grouped_gemm_backward(
         grad = _through_activation(grad, a, product, activation, gate)
     grad = grad.to(_half_type(a)).contiguous()
     if len(b.shape) == 2:  # the groups lie along K
+        if not len(grad):
+            return torch.zeros_like(a) if needs_a else None, torch.zeros_like(b) if needs_b else None, None
         grad_a = jitkern.grouped_gemm(b, grad.mT, offsets).mT if needs_a else None
         return grad_a, jitkern.grouped_gemm(a.mT, grad, offsets) if needs_b else None, None
 
@@ -177,7 +179,7 @@ def _added_by_row(grad: Tensor, rows: Tensor, a: Tensor) -> Tensor:
 
 def _sorted_by_group(spans: Tensor, rows: int, groups: int) -> tuple[Tensor, Tensor]:
     """An order of the rows in which each group's follow each other, and the groups' end offsets in it."""
-    begin, end, group = spans.long().unbind(1)
+    begin, end, group = spans[:, :3].long().unbind(1)
     begin, end = begin.clamp(0, rows), end.clamp(0, rows)
     # Rows outside every span belong to one more group. A span changes that from its first row to its end.
     change = torch.where((begin < end) & (group >= 0) & (group < groups), group - groups, 0)

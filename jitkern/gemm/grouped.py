@@ -244,7 +244,9 @@ def _validate(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, option
         table = check_tensor(name, table, (torch.int32,), left.device)
         if along_k or grouping == Grouping.spans:
             entries = len(table) if table.dim() else 0
-        width = 4 if table.shape[1:] == (4,) and out_dtype not in FP8_TYPES else 3
+        width = 4 if grouping == Grouping.spans and table.shape[1:] == (4,) else 3
+        if width == 4 and out_dtype in FP8_TYPES:
+            raise JitkernError("an FP8 output has no padding cleared, so spans must have three columns, got four")
         check_tensor(name, table, (torch.int32,), shape=(entries, width) if grouping == Grouping.spans else (entries,))
     if along_k:
         groups = entries

@@ -19,6 +19,7 @@ from jitkern.moe.routing import empty_routing, plan_route, prepare_route
 from jitkern.operators import dispatch, intercepted
 from jitkern.quantize import empty_result, quantize
 from jitkern.reference import moe as reference
+from jitkern.reference.gemm import GATES
 from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.device import resolve
 from jitkern.runtime.memo import Memo
@@ -185,7 +186,9 @@ def _examples(block: Block, options: Options) -> tuple[Tensor, tuple[Any, ...], 
 def _validate(block: Block, options: Options) -> str:
     """Returns the problem in words."""
     x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias = block
-    check_gating(options.activation, options.gate or "")
+    if options.gate is None:
+        raise JitkernError(f"gate must be one of {', '.join(GATES)}, got None")
+    check_gating(options.activation, options.gate)
     check_tensor("x", x, HALF_TYPES)
     check_tensor("expert_ids", expert_ids, (torch.int32, torch.int64), x.device)
     if x.dim() != 2 or expert_ids.dim() != 2 or len(expert_ids) != len(x):
@@ -198,7 +201,10 @@ def _validate(block: Block, options: Options) -> str:
         raise JitkernError(f"gate_up and down must both be Fp8 or both be tensors, got {got}")
     for name, weight in (("gate_up", gate_up), ("down", down)):
         if isinstance(weight, Fp8):
-            check_tensor(f"{name}.scales", weight.checked_scales(name)[0], (torch.float32,), x.device)
+            scales, (along_k, _) = weight.checked_scales(name)
+            check_tensor(f"{name}.scales", scales, (torch.float32,), x.device)
+            if along_k == 1:
+                raise JitkernError(f"{name}'s scales must span 128 or all of its rows, got block {weight.block}")
         else:
             check_tensor(name, weight, (x.dtype,), x.device)
 

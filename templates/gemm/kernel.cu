@@ -152,7 +152,8 @@ INLINE void consume(const Params& p, Shared shared, Seat seat) {
         if constexpr (SPLIT > 1) {
             reduce_split_and_store(sums, output, shared, seat);
             break;  // the grid has a cluster for each tile
-        } else if (!ACCUMULATE || GROUPING == Grouping::batch || tile.steps() > 0) {
+        } else if (!ACCUMULATE || GROUPING == Grouping::batch || tile.steps() > 0 ||
+                   (HAS_BIAS && tile.bias_group >= 0)) {
             if constexpr (Output::FINISHES)
                 for_each_four([&](int slab, int entry) { output.finish(sums, slab, entry); });
             if constexpr (QUANTIZED) {

@@ -125,6 +125,13 @@ def test_wrong_rows_are_clamped_and_explained(device, monkeypatch):
         jitkern.grouped_gemm(a, b, offsets, rows=rows)
 
 
+def test_without_depth_the_bias_is_still_accumulated(device):
+    a, b = matrix(6, 0, device=device), matrix(2, 8, 0, device=device).mT
+    bias, initial = randn(2, 8, dtype=F32, device=device), randn(6, 8, dtype=F32, device=device)
+    out = jitkern.grouped_gemm(a, b, int32([1, 4], device), bias=bias, out=initial.clone(), accumulate=True)
+    assert out[:4].equal(initial[:4] + bias[[0, 1, 1, 1]]) and out[4:].equal(initial[4:])
+
+
 def test_refusals():
     a, b, table = randn(4, 8), randn(2, 8, 6), int32([2, 4], "cpu")
     for message, call in {
@@ -137,6 +144,7 @@ def test_refusals():
         "along K take no bias": lambda: jitkern.grouped_gemm(a, b[0], table, activation="relu"),
         "takes gate only with stacked": lambda: jitkern.grouped_gemm([a], [b[0]], gate="halves"),
         "no output in FP8": lambda: jitkern.grouped_gemm([a], [b[0]], out_dtype=E4M3),
+        "three columns, got four": lambda: jitkern.grouped_gemm(a, b, spans=table.repeat(1, 2), out_dtype=E4M3),
         "a must have a row": lambda: jitkern.grouped_gemm(a[:0], b, table, rows=table),
     }.items():
         with pytest.raises(JitkernError, match=message):

@@ -125,11 +125,12 @@ def test_refusals():
         "expert_ids must be torch.int32 or torch.int64": (x, gate_up, down, weights, ids),
         r"expert_weights must have shape \[4, 2\]": (x, gate_up, down, ids, weights[:, :1]),
         "down must be torch.bfloat16": (x, gate_up, down.half(), ids, weights),
+        "gate_up's scales must span 128": (x, *map(jitkern.quantize, (gate_up, down)), ids, weights),
         "both be Fp8": (x, jitkern.quantize(gate_up, (128, 128)), down, ids, weights),
     }.items():
         with pytest.raises(JitkernError, match=message):
             jitkern.moe(*arguments)
-    with pytest.raises(JitkernError, match="gate must be one of"):
+    with pytest.raises(JitkernError, match="gate must be one of halves, interleaved, got None"):
         jitkern.moe(x, gate_up, down, ids, weights, gate=None)
 
 

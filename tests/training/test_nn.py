@@ -118,6 +118,7 @@ def test_bad_arguments(fp8):
         ((x, weight[None]), "must have 2 dimensions"),
         ((x, None), "must be tensors"),
         ((x, weight, x[0]), "bias must have shape"),
+        ((x, weight, True), "bias must be a tensor"),
     ]:
         with pytest.raises(JitkernError, match=message):
             nn.linear(*arguments, fp8=fp8)

@@ -158,6 +158,22 @@ def test_second_order(device, grouped):
     check_gradients(penalty(ours), penalty(lambda a, w: by_owner(a, w.mT, None, owners)), *inputs)
 
 
+def test_spans_with_padded_ends(device):
+    owners, spans = owners_of([(2, 9, 1), (16, 20, 0)], 24, device), int32([(2, 9, 1, 16), (16, 20, 0, 22)], device)
+    check_gradients(
+        lambda a, w, bias: grouped_gemm(a, w.mT, spans=spans, bias=bias),
+        lambda a, w, bias: by_owner(a, w.mT, bias, owners),
+        *(leaf(24, K, device=device), leaf(4, N, K, device=device), leaf(4, N, device=device)),
+        real=owners >= 0,
+    )
+
+
+def test_no_groups_along_k_give_zeros():
+    inputs = leaf(8, 16, device="cpu"), leaf(16, 8, device="cpu")
+    gradients = torch.autograd.grad(grouped_gemm(*inputs, torch.zeros(0, dtype=torch.int32)).sum(), inputs)
+    assert all(map(torch.equal, gradients, map(torch.zeros_like, inputs)))
+
+
 def test_what_has_no_gradient_says_so():
     a, w, ends = leaf(56, 128, device="cpu"), leaf(4, 128, 128, device="cpu"), int32(ENDS, "cpu")
     values, scales = (fp8 := quantize(w.detach(), (128, 128))).values, fp8.scales.requires_grad_()

@@ -1,5 +1,6 @@
 """The suite `decode`, and paged shapes that peers.csv does not hold."""
 
+import random
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from jitkern.reference import paged as reference
 from jitkern.runtime.integers import ceil_div
 
 _SAMPLED_TOKENS = 16
+_MOST_SETS = 64  # a tiny step then finds its cache in L2
 _LAYERS, _STEPS = 32, 100
 _LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128}
 _MLA = {"lengths": [[128, 4096]], "kv_heads": 1, "dim": 576, "page": 64}
@@ -28,21 +30,26 @@ OTHER_SHAPES: dict[str, dict[str, Any]] = {
     "4 tokens": {"lengths": [[64, 4096]], **_LLAMA, "page": 64, "tokens": 4},
     "head dim 64": {"lengths": [[64, 4096]], "heads": 64, "kv_heads": 8, "dim": 64, "page": 16},
     "head dim 256": {"lengths": [[32, 4096]], "heads": 8, "kv_heads": 4, "dim": 256, "page": 16},
-    "FP8 cache, prefill": {"lengths": [[2, 8192]], **_LLAMA, "page": 64, "tokens": 2048, **_FP8},
     "MLA, 16 heads": {**_MLA, "heads": 16},
     "MLA, 16 heads, FP8 cache": {**_MLA, "heads": 16, **_FP8},
     "MLA, 128 heads, 2 tokens": {**_MLA, "heads": 128, "tokens": 2},
 }
 
-# Sequences, queries and keys of each, heads, kv_heads, dim and page size.
+# Sequences, queries and keys of each, heads, kv_heads and dim. Each is timed over all of the caches.
 PREFILL_SHAPES = (
-    (2, 2048, 8192, 32, 8, 128, 16),
-    (2, 2048, 8192, 32, 8, 128, 1),
-    (4, 4096, 4096, 32, 8, 128, 64),
-    (8, 512, 2048, 32, 8, 128, 16),
-    (2, 2048, 8192, 64, 8, 64, 16),
-    (2, 2048, 8192, 8, 4, 256, 16),
+    (2, 2048, 8192, 32, 8, 128),
+    (4, 4096, 4096, 32, 8, 128),
+    (2, 2048, 8192, 64, 8, 64),
+    (2, 2048, 8192, 8, 4, 256),
+    (8, 512, 2048, 32, 8, 128),
+    (1, 2048, 65536, 32, 8, 128),
 )
+_PREFILL_CACHES: dict[str, dict[str, Any]] = {
+    "pages of 64": {"page": 64},
+    "pages of 16": {"page": 16},
+    "pages of 1": {"page": 1},
+    "FP8": {"page": 64, **_FP8},
+}
 
 
 def decode(
@@ -53,6 +60,7 @@ def decode(
     page: int,
     tokens: int = 1,
     cache_dtype: torch.dtype = torch.bfloat16,
+    window: int | None = None,
 ) -> Case:
     """`lengths` are pairs of a number of sequences and the keys of each. A `dim` of 576 is MLA."""
     each = [length for count, length in lengths for _ in range(count)]
@@ -71,9 +79,11 @@ def decode(
         return draw(len(each), tokens, heads, dim), k, v, counts, table.to(device)
 
     def ours(operands: Any) -> Trial:
-        return Trial(partial(jitkern.paged_attention, *operands, causal=True), partial(_check, *operands))
+        call = partial(jitkern.paged_attention, *operands, causal=True, window=(window, 0))
+        return Trial(call, partial(_check, operands, window))
 
-    return Case(sum(each) * kv_heads * dim * (2 - latent) * cache_dtype.itemsize, inputs, {"jitkern": ours})
+    seen = sum(length if window is None else min(length, window + tokens) for length in each)
+    return Case(seen * kv_heads * dim * (2 - latent) * cache_dtype.itemsize, inputs, {"jitkern": ours})
 
 
 def other_shapes() -> Figures:
@@ -89,8 +99,39 @@ def other_shapes() -> Figures:
             {"µs": microseconds, "TB/s": case.nbytes / microseconds / 1e6, "TFLOP/s": flops / microseconds / 1e6},
         )
     for sizes in PREFILL_SHAPES:
-        times = _time(prefill(*sizes))
-        yield f"prefill {sizes} (µs)", {**times, "ratio": times["unpaged"] / times["paged"]}
+        for label, cache in _PREFILL_CACHES.items():
+            times = _time(prefill(*sizes, **cache))
+            yield f"prefill {sizes}, {label} (µs)", {**times, "ratio": times["unpaged"] / times["paged"]}
+
+
+def draw_shapes(seed: int = 0, count: int = 24) -> list[dict[str, Any]]:
+    """Decode steps that nothing was tuned for. Lengths spread over a factor of 30."""
+    dice, shapes = random.Random(seed), []
+    for _ in range(count):
+        kv_heads, longest = dice.choice([1, 2, 4, 8]), dice.choice([1000, 4000, 16000])
+        shapes.append(
+            {
+                "lengths": [[1, int(longest / 30 ** dice.random())] for _ in range(dice.choice([1, 3, 12, 40, 100]))],
+                "heads": kv_heads * dice.choice([1, 2, 5, 7, 12, 16]),
+                "kv_heads": kv_heads,
+                "dim": dice.choice([64, 128, 128, 256]),
+                "page": dice.choice([1, 16, 64]),
+                "tokens": dice.choice([1, 1, 1, 2, 4, 6]),
+                "cache_dtype": dice.choice([torch.bfloat16, torch.bfloat16, torch.float8_e4m3fn]),
+                "window": dice.choice([None, None, None, 127, 1023]),
+            }
+        )
+    return shapes
+
+
+def drawn_shapes() -> Figures:
+    """GPU microseconds beside the limit: 1.2 µs, and the cache, queries and output at 3 TB/s."""
+    for shape in draw_shapes():
+        case, lengths = decode(**shape), [length for _, length in shape["lengths"]]
+        nbytes = case.nbytes + 4 * len(lengths) * shape["tokens"] * shape["heads"] * shape["dim"]
+        microseconds, limit = _time({"jitkern": case})["jitkern"], 1.2 + nbytes / 3e6
+        label = " ".join(f"{name}={value}" for name, value in shape.items() if name != "lengths" and value)
+        yield f"{len(lengths)} sequences, {sum(lengths)} keys, {label} (µs)", {"jitkern": microseconds, "limit": limit}
 
 
 def warm_calls() -> Figures:
@@ -112,13 +153,15 @@ def warm_calls() -> Figures:
     yield "table width never seen before (µs)", timing.time_on_host(steps)
 
 
-def prefill(batch: int, tokens: int, keys: int, heads: int, kv_heads: int, dim: int, page: int) -> dict[str, Case]:
+def prefill(batch: int, tokens: int, keys: int, heads: int, kv_heads: int, dim: int, **cache: Any) -> dict[str, Case]:
+    """The unpaged call gets the same numbers, which matters since FP8's few bits draw less power."""
+
     def unpaged(operands: Any) -> Trial:
         q, k, v, _, table = operands
-        gathered = (cache[table].flatten(1, 2) for cache in (k, v))
-        return Trial(partial(jitkern.attention, q, *gathered, causal=True), partial(_check, *operands))
+        gathered = (pages.to(q.dtype)[table].flatten(1, 2) for pages in (k, v))
+        return Trial(partial(jitkern.attention, q, *gathered, causal=True), partial(_check, operands, None))
 
-    case = decode([[batch, keys]], heads, kv_heads, dim, page, tokens)
+    case = decode([[batch, keys]], heads, kv_heads, dim, tokens=tokens, **cache)
     case = case._replace(nbytes=case.nbytes + 4 * batch * tokens * heads * dim)
     return {"paged": case, "unpaged": case._replace(contenders={"jitkern": unpaged})}
 
@@ -126,17 +169,20 @@ def prefill(batch: int, tokens: int, keys: int, heads: int, kv_heads: int, dim: 
 def _time(cases: dict[str, Case]) -> dict[str, float]:
     trials = {}
     for name, case in cases.items():
-        sets = [case.inputs(torch.device("cuda")) for _ in range(timing.input_sets(case.nbytes))]
+        sets = [case.inputs(torch.device("cuda")) for _ in range(min(timing.input_sets(case.nbytes), _MOST_SETS))]
         trials[name] = first, *_ = list(map(case.contenders["jitkern"], sets))
         first.check(first.call())
     return timing.time_in_turns({name: [trial.call for trial in group] for name, group in trials.items()})
 
 
-def _check(q: Any, k: Any, v: Any, lengths: Any, table: Any, out: torch.Tensor) -> float:
+def _check(operands: Any, window: int | None, out: torch.Tensor) -> float:
     """Check the last queries of the first and the last sequence."""
+    q, k, v, lengths, table = operands
     errors = []
     for index in 0, len(q) - 1:
         own, last = slice(index, index + 1), slice(-_SAMPLED_TOKENS, None)
-        exact, _ = reference.paged_attention(q[own, last].double(), k, v, lengths[own], table[own], causal=True)
+        exact, _ = reference.paged_attention(
+            q[own, last].double(), k, v, lengths[own], table[own], causal=True, window=(window, 0)
+        )
         errors.append(check_close(out[own, last], exact))
     return max(errors)

@@ -31,6 +31,9 @@ template <typename T> INLINE T shuffle_up(T value, int distance) { return __shfl
 INLINE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 INLINE void sync_warp() { __syncwarp(); }
 
+// Within each group of LANES adjacent lanes.
+template <int LANES> INLINE u32 shuffle_within(u32 value, int lane) { return __shfl_sync(~0u, value, lane, LANES); }
+
 // True in one lane, the same one each time.
 INLINE bool elect_one() {
     u32 elected;
@@ -96,6 +99,12 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 
 // No __restrict__ and no __ldg: either lets the compiler move the load above wait_for_previous_kernel().
 template <typename T> INLINE T load_global(const T* address) { return *address; }
+// Unlike a branch around a load, this never makes the thread wait before it uses the value.
+INLINE int load_global_if(bool wanted, const int* address, int otherwise) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
+                 : "+r"(otherwise) : "l"(address), "r"(int(wanted)) : "memory");
+    return otherwise;
+}
 template <typename T> INLINE void store_global(T* address, T value) { *address = value; }
 INLINE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 INLINE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
@@ -162,11 +171,20 @@ template <typename T> INLINE void copy_async(u32 to, const T* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(sizeof(T)) : "memory");
 }
 
-// 16 bytes, past L1. Unless `present`, they are zeros and `from` is not touched.
-INLINE void copy_or_clear_async(u32 to, const void* from, bool present, Eviction eviction) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0;"
-                 " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
-                 ::"r"(to), "l"(from), "r"(int(present)), "l"(u64(eviction)) : "memory");
+// ptxas 13.0 turns a copy with an eviction hint into an illegal instruction if it splits a uniform term off the shared
+// address. It cannot split one off this xor, since it does not know that blockIdx.y is 0.
+INLINE u32 indivisible(u32 address) { return address ^ blockIdx.y; }
+
+// 16 bytes, past L1. Unless `present`, they are zeros and `from` is not touched. With any but the normal eviction, `to`
+// must be an indivisible() address plus a constant.
+template <Eviction EVICTION> INLINE void copy_or_clear_async(u32 to, const void* from, bool present) {
+    if constexpr (EVICTION == Eviction::normal)
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                     ::"r"(to), "l"(from), "r"(int(present)) : "memory");
+    else
+        asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0;"
+                     " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
+                     ::"r"(to), "l"(from), "r"(int(present)), "l"(u64(EVICTION)) : "memory");
 }
 
 // The same, with only the first `bytes` present.
@@ -174,7 +192,12 @@ INLINE void copy_part_async(u32 to, const void* from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until all but the last PENDING of this thread's committed groups have landed.
+template <int PENDING> INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // One of the barrier's counted arrivals, made when this thread's earlier copies have landed.
 INLINE void barrier_arrive_after_copies(u32 barrier) {
@@ -190,9 +213,8 @@ struct Coordinates { int x = 0, y = 0, z = 0, v = 0, w = 0; };
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-INLINE void tma_prefetch(const TensorMap& map, Coordinates at, Eviction eviction = Eviction::normal) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;"
-                 ::"l"(&map), AT(at), "l"(u64(eviction)));
+INLINE void tma_prefetch(const TensorMap& map, Coordinates at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), AT(at));
 }
 
 INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, Eviction eviction = Eviction::normal) {
@@ -285,6 +307,9 @@ template <int PENDING> INLINE void wgmma_wait() { asm volatile("wgmma.wait_group
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+// Keeps the compiler from taking an address apart, to add its terms again at each use.
+INLINE const char* opaque(const char* address) { asm("" : "+l"(address)); return address; }
+
 // ---- Arithmetic
 
 // Two floats rounded to a 16-bit type.
@@ -312,6 +337,13 @@ INLINE float to_float(f16 value) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
     return wide;
+}
+
+// Unlike a shift, this folds into the instruction that reads it.
+INLINE u16 high_half(u32 word) {
+    u16 half;
+    asm("{ .reg .b16 low; mov.b32 {low, %0}, %1; }" : "=h"(half) : "r"(word));
+    return half;
 }
 
 // Two FP8 numbers in a 16-bit type, which holds them exactly.

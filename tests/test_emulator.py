@@ -243,21 +243,35 @@ def test_copying_or_clearing_and_widening(device, wide, narrow):
     body = """
         if (thread == 0) {
             prefetch_global(p.x);
-            for (int i = 0; i < 17; ++i) copy_or_clear_async(base + 16 * i, p.x + 4 * i, i < 16, Eviction::first);
-            wait_for_copies();
-            for (int i = 0; i < 136; ++i)
-                store_global((u32*)p.y + i, widen_fp8<Wide, Narrow>(load_shared<u16>(base + 2 * i)));
+            for (int i = 0; i < 16; ++i)
+                copy_or_clear_async<Eviction::first>(indivisible(base + 16 * i), p.x + 4 * i, true);
+            copy_or_clear_async<Eviction::normal>(base + 256, p.x + 64, false);
+            commit_copies(), commit_copies(), wait_for_copies<1>();
+            for (int i = 0; i < 136; ++i) {
+                const u32 word = load_shared<u32>(base + i / 2 * 4);
+                store_global((u32*)p.y + i, widen_fp8<Wide, Narrow>(i % 2 ? high_half(word) : word));
+            }
         }"""
     x, y = torch.arange(256, device=device).byte().view(narrow), poisoned(272, dtype=wide, device=device)
     run(body, x, y, Wide=wide, Narrow=narrow)
     assert_within(y, torch.cat([x.double(), y.new_zeros(16)]), 0)
 
 
+def test_a_conditional_load_and_a_shuffle_within_groups(device):
+    body = """
+        const int value = load_global_if(thread % 8 < 4, (const int*)opaque((const char*)p.x) + thread / 8, -1);
+        if (thread < 32) store_global((u32*)p.y + thread, shuffle_within<4>(value + thread, 1));"""
+    x = guarded(torch.arange(16, dtype=torch.int32, device=device) * 100)
+    y = torch.zeros(32, dtype=torch.int32, device=device)
+    run(body, x, y)
+    assert y.tolist() == [(lane // 8 * 100 if lane % 8 < 4 else -1) + lane // 4 * 4 + 1 for lane in range(32)]
+
+
 def test_copying_a_part(device):
     body = """
         if (thread == 0) {
             for (int i = 0; i < 4; ++i) copy_part_async(base + 16 * i, p.x, 4 * count_set_bits((1 << i) - 1));
-            wait_for_copies();
+            commit_copies(), wait_for_copies<0>();
             for (int i = 0; i < 16; ++i) store_global(p.y + i, load_shared<float>(base + 4 * i));
         }"""
     x, y = guarded(randn(3, dtype=F32, device=device)), poisoned(4, 4, dtype=F32, device=device)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from jitkern.attention.forward_config import REGISTERS, Config, choose
+from jitkern.attention.forward_config import Config, choose
 from jitkern.attention.mask import Band
 from jitkern.attention.pages import Boxes, Cache, CacheRows, Paging
 from jitkern.attention.problem import Problem, Variant
@@ -74,17 +74,24 @@ def stored_columns(dtype: torch.dtype, dim: int) -> int:
 
 
 @cache
-def forward_kernel(variant: Variant, config: Config, cache_dtype: torch.dtype | None) -> Kernel:
+def forward_kernel(variant: Variant, config: Config, cache_dtype: torch.dtype | None, boxed: bool = False) -> Kernel:
     element, v_dim = element_type(variant.dtype), round_up(variant.v_dim, 8)
-    producer_registers, consumer_registers = REGISTERS[config.warpgroups]
+    producer_registers, consumer_registers, loader_registers = config.registers
+    value = torch.float16 if loader_registers and cache_dtype != element else element  # FP8 widens to it cheaply
+    # ptxas refuses a wgmma that is too wide for the registers that a thread starts with.
+    piece = 128 if loader_registers and v_dim > 192 else v_dim
+    products = (config.block_n, element), (piece, value), (v_dim - piece or piece, value)
     constants: dict[str, Constant] = {
         "Element": element,
+        "Value": value,
         "Sink": variant.sink_dtype,
         "PARTS": variant.dtype.itemsize // 2,
-        "PAGED": cache_dtype is not None,
+        "CACHED": cache_dtype is not None,
+        "PAGED": boxed or loader_registers > 0,
         "Cached": cache_dtype or element,
-        "DIM": variant.dim if cache_dtype else round_up(variant.dim, 16),
+        "DIM": variant.dim if loader_registers else round_up(variant.dim, 16),
         "V_DIM": v_dim,
+        "V_PIECE": piece,
         "WINDOWED": variant.windowed,
         "SCORE": variant.score,
         "WARPGROUPS": config.warpgroups,
@@ -94,6 +101,7 @@ def forward_kernel(variant: Variant, config: Config, cache_dtype: torch.dtype | 
         "Q_STAGES": config.q_stages,
         "PRODUCER_REGISTERS": producer_registers,
         "CONSUMER_REGISTERS": consumer_registers,
+        "LOADER_REGISTERS": loader_registers,
     }
     logger.info("attention: %s for %s", config, variant)
     return Kernel(
@@ -101,10 +109,10 @@ def forward_kernel(variant: Variant, config: Config, cache_dtype: torch.dtype | 
         "attention/forward.cu",
         constants,
         _PARAMETERS,
-        threads=128 * (config.warpgroups + 1),
+        threads=128 * (config.warpgroups + 1 + bool(loader_registers)),
         shared_bytes=config.shared_bytes(variant),
         cluster=config.cluster,
-        wgmmas=tuple(Wgmma(n, element, element) for n in sorted({config.block_n, v_dim})),
+        wgmmas=tuple(Wgmma(n, dtype, dtype) for n, dtype in dict.fromkeys(products)),
     )
 
 
@@ -124,7 +132,7 @@ def plan_config(
     cache: Cache = _UNPAGED,
     skipped: int = 0,
 ) -> Plan:
-    """With `cache_dtype`, k and v are paged. Packed sequences of at most `skipped` rows are left out."""
+    """With `cache_dtype`, k and v come from a cache. Packed sequences of at most `skipped` rows are left out."""
     variant, packed, sequences, q_rows, k_rows, heads, kv_heads, band, scaling = problem
     (_, q_row, q_head), (_, k_row, _), (_, v_row, _), (_, out_row, out_head) = strides
     if (pack := config.pack) == 1:  # a box of one head needs no such stride, and it may hold a length
@@ -167,4 +175,4 @@ def _length_free(
     maps = tuple(
         rows_map(element_type(variant.dtype), *shape, *pair) for shape, pair in zip(shapes, strides, strict=True)
     )
-    return forward_kernel(variant, config, cache_dtype), maps, 2 * (qk + v)
+    return forward_kernel(variant, config, cache_dtype, box_rows > 0), maps, 2 * (qk + v)

@@ -48,6 +48,16 @@ class Config:
     def tokens(self) -> int:
         return 64 // self.pack * self.warpgroups * self.cluster
 
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """Of a thread that produces, one that consumes, and one that loads rows, if there is any."""
+        return *REGISTERS[self.warpgroups], 0
+
+    def fits(self, variant: Variant) -> bool:
+        output, weights = round_up(variant.v_dim, 8) // 2, self.block_n * variant.dtype.itemsize // 8
+        live = output + self.block_n // 2 + weights
+        return live + _SPARE_REGISTERS <= self.registers[1] and self.shared_bytes(variant) <= MAX_SHARED_BYTES
+
     def shared_bytes(self, variant: Variant) -> int:
         qk, v = (round_up(dim, PANEL_COLUMNS) * variant.dtype.itemsize for dim in (variant.dim, variant.v_dim))
         queries = 64 * self.warpgroups * self.q_stages * (max(qk, v) if self.q_stages > 1 else qk)
@@ -77,10 +87,8 @@ def legal_configs(variant: Variant, group: int) -> list[Config]:
     size, configs = variant.dtype.itemsize, []
     packs = [pack for pack in (64, 32, 16, 8, 4, 2, 1) if group % pack == 0]
     for warpgroups, block_n, q_stages in product(REGISTERS, range(32, 129, 16), (3, 2, 1) if size == 2 else (1,)):
-        live = round_up(variant.v_dim, 8) // 2 + block_n // 2 + block_n * size // 8  # output, scores and weights
         rings = (Config(warpgroups, block_n, stages, q_stages, 1, 1) for stages in (4, 3, 2))
-        config = next((ring for ring in rings if ring.shared_bytes(variant) <= MAX_SHARED_BYTES), None)
-        if config and live + _SPARE_REGISTERS <= REGISTERS[warpgroups][1]:
+        if config := next((ring for ring in rings if ring.fits(variant)), None):
             configs += [
                 Config(warpgroups, block_n, config.stages, q_stages, pack, cluster)
                 for pack, cluster in product(packs, (1, 2))

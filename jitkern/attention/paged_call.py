@@ -58,7 +58,7 @@ class KernelCall:
 
     __slots__ = (
         *("appends", "caches_apart", "copied", "dtype", "given", "launches", "matches", "needs_grad", "new_lse"),
-        *("new_out", "new_scratch", "problem", "reaches", "scratch", "spans", "where"),
+        *("new_out", "new_scratch", "offsets", "problem", "reaches", "scratch", "spans", "where"),
     )
 
     def __init__(
@@ -71,7 +71,9 @@ class KernelCall:
         self.new_out = _dense(problem.out_shape) if arguments[-1] is None else None
         self.new_lse = _dense(problem.lse_shape) if return_lse else None
         self.new_scratch = ((plan.workspace.size,), (1,)) if plan.workspace.size else None
-        self.given = given = _given(tuple([x is not None for x in arguments]), return_lse, plan.workspace.size > 0)
+        regions = plan.workspace.regions
+        self.offsets = [region.start for region in regions.values()][1:]
+        self.given = given = _given(tuple([x is not None for x in arguments]), return_lse, tuple(regions))
         self.launches = [
             bind(launch._replace(slots=_slots(launch.slots, given.addresses)), device, len(given.addresses))
             for launch in plan.launches
@@ -160,7 +162,9 @@ class KernelCall:
         if self.new_scratch:
             if workspace is None:
                 workspace = new_tensor(*self.new_scratch, torch.uint8, where)
-            addresses.append(workspace.data_ptr())
+            addresses.append(start := workspace.data_ptr())
+            for offset in self.offsets:
+                addresses.append(start + offset)
         complete = tuple(addresses)
         for launch in self.launches:
             launch(complete)
@@ -168,7 +172,7 @@ class KernelCall:
 
 
 @lru_cache(maxsize=1024)
-def _given(present: tuple[bool, ...], with_lse: bool, with_scratch: bool) -> _Given:
+def _given(present: tuple[bool, ...], with_lse: bool, regions: tuple[str, ...]) -> _Given:
     indices = [index for index, there in enumerate(present) if there]
     names = tuple(_ARGUMENTS[index] for index in indices)
     caches = (1, 2) if "new_k" in names else ()
@@ -176,7 +180,7 @@ def _given(present: tuple[bool, ...], with_lse: bool, with_scratch: bool) -> _Gi
     if "out" in names:
         apart += [(len(names) - 1, other) for other in range(len(names) - 1) if other not in caches]
     rows = itemgetter(*[index for index, name in enumerate(names) if name in _ROWS])
-    addresses = (*dict.fromkeys((*names, "out")), *["lse"] * with_lse, *["scratch"] * with_scratch)
+    addresses = (*dict.fromkeys((*names, "out")), *["lse"] * with_lse, *regions)
     return _Given(itemgetter(*indices), rows, tuple(apart), addresses)
 
 

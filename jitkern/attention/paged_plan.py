@@ -5,9 +5,17 @@ from typing import NamedTuple
 
 import torch
 
-from jitkern.attention.decode_config import TILE_ROWS, DecodeConfig, choose_decode, tiles_of_team, typical_rows
+from jitkern.attention.decode_config import (
+    TILE_ROWS,
+    DecodeConfig,
+    choose_decode,
+    clusters_of,
+    tiles_of_entry,
+    tiles_of_team,
+    typical_rows,
+)
 from jitkern.attention.mask import Band
-from jitkern.attention.paged_problem import ADDRESSES, PagedProblem, PagedVariant, Tensors
+from jitkern.attention.paged_problem import PagedProblem, PagedVariant, Tensors, slots_of
 from jitkern.attention.pages import Cache, CacheRows, Paging, cache_rows, inverse
 from jitkern.attention.prefill import longest_decoded, plan_prefill
 from jitkern.attention.problem import MAX_ROWS
@@ -28,7 +36,7 @@ _POINTERS = (
     *("q", "k_cache", "v_cache", "out", "lse", "scratch", "sinks", "k_scale", "v_scale", "new_k", "new_v"),
     *("cu_seqlens_q", "page_table", "lengths", "k_starts", "cu_seqlens_new"),
 )
-_SLOTS = tuple(map(ADDRESSES.index, _POINTERS))
+_SLOTS = slots_of(*_POINTERS)
 _UNUSED = Strides(0, 0, 0)
 
 _APPEND_WARPS = 8
@@ -108,30 +116,22 @@ def paged_layout(problem: PagedProblem, given: Tensors, out: torch.Tensor | None
 
 
 def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Plan:
-    variant, config = problem.variant, choose_decode(problem, target.selection)
-    tiles, longest = tiles_of_team(problem), longest_decoded(problem, target.sms)
-    members = problem.kv_heads * tiles
-    teams = min(target.sms // members, _MAX_TEAMS) or 1
-    size = problem.page_size
+    variant, config = problem.variant, choose_decode(problem, target)
+    if config.cluster > 1:
+        tiles, teams, longest = tiles_of_entry(problem), 1, INT32_MAX
+    else:
+        tiles, longest = tiles_of_team(problem), longest_decoded(problem, target.sms)
+        teams = min(target.sms // (problem.kv_heads * tiles), _MAX_TEAMS) or 1
+    size, sizes = problem.page_size, (problem.sequences, problem.q_rows, problem.heads, problem.kv_heads)
     paging = Paging(layout.table_stride, problem.pages, size, inverse(size), problem.capacity, problem.new_rows)
-    batch = Batch(
-        problem.sequences,
-        problem.q_rows,
-        problem.heads,
-        problem.kv_heads,
-        longest,
-        tiles,
-        teams,
-        inverse(tiles),
-        inverse(teams),
-    )
+    batch = Batch(*sizes, longest, tiles, teams, inverse(tiles), inverse(teams))
     k_rows, v_rows = cache_rows("k_cache", layout.strides[1], paging), cache_rows("v_cache", layout.strides[2], paging)
     # No sequence is longer, and the schedule can then sum in 32 bits.
     band = Band(max(problem.band.lower, -MAX_ROWS), min(problem.band.upper, MAX_ROWS), problem.band.from_end)
     records = (*layout.strides, band, paging, k_rows, v_rows, batch, problem.scaling)
 
     launches: list[Launch] = []
-    scratch_bytes = 0
+    regions: dict[str, int] = {}
     if lines := layout.new_entries * problem.new_rows * problem.kv_heads:
         check_limit("new_k's tokens times its heads", lines, INT32_MAX)
         kernel = _append_kernel(problem.new_dtype, variant.cache_dtype, variant.dim, variant.v_dim)
@@ -140,20 +140,24 @@ def plan_paged(problem: PagedProblem, layout: PagedLayout, target: Target) -> Pl
         return Plan("paged_attention", problem, config, tuple(launches))
 
     if problem.q_rows > longest:
-        cache = Cache(paging, k_rows, v_rows, layout.strides[4], layout.strides[5])
-        prefill = plan_prefill(problem, layout.strides[:4], cache, layout.alignment, longest, target.sms)
-        launches += prefill.launches
-        scratch_bytes = prefill.workspace_bytes  # which it is done with before the decode kernel starts
-    if problem.packed or problem.q_rows <= longest:
+        cached = Cache(paging, k_rows, v_rows, layout.strides[4], layout.strides[5])
+        prefill, regions = plan_prefill(problem, layout.strides[:4], cached, layout.alignment, longest, target.sms)
+        launches += prefill
+    if config.cluster > 1:
+        launches.append(
+            Launch(_decode_kernel(variant, config), clusters_of(problem) * config.cluster, _SLOTS, (), records)
+        )
+    elif problem.packed or problem.q_rows <= longest:
         _check_steps(problem, config, tiles, longest)
-        launches.append(Launch(_decode_kernel(variant, config), teams * members, _SLOTS, (), records))
+        blocks = teams * problem.kv_heads * tiles
+        launches.append(Launch(_decode_kernel(variant, config), blocks, _SLOTS, (), records))
         if teams > 1:
             kernel = _merge_kernel(variant.dtype, variant.sink_dtype, variant.v_dim, variant.group)
             elements = min(typical_rows(problem), TILE_ROWS) * variant.v_dim
             copies = min(elements // _MERGE_ELEMENTS, _MAX_MERGE_COPIES) or 1
-            launches.append(Launch(kernel, teams * members * copies, _SLOTS, (), records))
-            scratch_bytes = teams * members * _scratch_bytes(variant.v_dim)
-    return Plan("paged_attention", problem, config, tuple(launches), Workspace({"scratch": scratch_bytes}))
+            launches.append(Launch(kernel, blocks * copies, _SLOTS, (), records))
+            regions["scratch"] = blocks * _scratch_bytes(variant.v_dim)
+    return Plan("paged_attention", problem, config, tuple(launches), Workspace(regions))
 
 
 def _check_steps(problem: PagedProblem, config: DecodeConfig, tiles: int, longest: int) -> None:
@@ -211,13 +215,14 @@ def _decode_kernel(variant: PagedVariant, config: DecodeConfig) -> Kernel:
         "EXCHANGE_BYTES": config.exchange_bytes(variant),
     }
     logger.info("paged_attention: %s for %s", config, variant)
-    name = "decode_latent" if latent else "decode"
+    name = "decode_latent" if latent else "decode" if config.cluster == 1 else "decode_cluster"
     return Kernel(
         f"attention_{name}",
         f"attention/{name}.cu",
         constants,
         _PARAMETERS,
-        threads=32 * (4 + config.warps),
+        threads=32 * (config.warps + 4 * (config.cluster == 1)),
+        cluster=config.cluster,
         shared_bytes=config.shared_bytes(variant),
         wgmmas=tuple(Wgmma(n, dtype, dtype) for n in (config.block_n, variant.v_dim // 2) if latent),
     )

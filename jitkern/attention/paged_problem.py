@@ -43,8 +43,13 @@ class Tensors(NamedTuple):
         return self.cu_seqlens_q if self.cu_seqlens_new is None else self.cu_seqlens_new
 
 
-# A call's addresses, in the order that its launches take them.
-ADDRESSES = (*Tensors._fields, "out", "lse", "scratch", "null")
+# All that a launch may point to: arguments, results, and regions of the workspace. What a call lacks is null.
+_REGIONS = ("scratch", "counter", "rows_counter", "starts", "ends", "keys", "values")
+ADDRESSES = (*Tensors._fields, "out", "lse", *_REGIONS, "null")
+
+
+def slots_of(*names: str) -> tuple[int, ...]:
+    return tuple(map(ADDRESSES.index, names))
 
 
 class PagedVariant(NamedTuple):
@@ -91,6 +96,11 @@ class PagedProblem(NamedTuple):
     @property
     def heads(self) -> int:
         return self.kv_heads * self.variant.group
+
+    @property
+    def most_seen(self) -> int:
+        """The most keys that the queries of one sequence can see."""
+        return min(self.capacity, self.q_rows - self.band.lower)
 
     @property
     def out_shape(self) -> tuple[int, ...]:

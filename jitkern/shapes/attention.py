@@ -160,7 +160,8 @@ class PagedAttention(Heads):
     def kernels(self, most_tokens: int) -> Iterator[Kernel]:
         yield from super().kernels(most_tokens)
         if (self.dim, self.v_dim) != LATENT_DIMS:
-            yield from self._forward_kernels(may_pair=False)
+            for page in 1, 16:  # loaded row by row and by TMA, so that a warm cache serves any page size
+                yield from replace(self, page=page)._forward_kernels(may_pair=False)
 
     def call(self, tensors: Tensors) -> partial[Any]:
         length, kv_heads, dims = self.length or 1, self.kv_heads or self.heads, (self.dim, self.v_dim or self.dim)

@@ -21,17 +21,6 @@ template <typename New, int COLUMNS> INLINE void write_row(char* to, const char*
     }
 }
 
-// The last sequence that begins at or before a row of a packed tensor. Each round narrows it down 32 times.
-INLINE int sequence_of(const int* offsets, int count, int row) {
-    int low = 0;
-    for (int width = count; width > 1;) {
-        width = ceil_div(width, 32);
-        const int probe = low + (thread_index() % 32 + 1) * width;
-        low += width * lowest_set_bit(ballot(probe >= count || load_global(offsets + probe) > row) | 1u << 31);
-    }
-    return low;
-}
-
 KERNEL(Params, params) {
     let_next_kernel_start();
     wait_for_previous_kernel();

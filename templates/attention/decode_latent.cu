@@ -75,6 +75,10 @@ template <bool LEADS> INLINE void attend(const Params& params, Shared shared, in
 
     // This and take_weights return whether the output so far must be multiplied by `factors`.
     const auto weigh_scores = [&](const Work& work, int step) {
+        if constexpr (NARROW) {
+#pragma unroll
+            for (float& score : scores) score *= work.k_scale;
+        }
         work.score(scores, 16 * warp, step * BLOCK_N, params.scaling);
         const bool rescale = step == work.begin ? softmax.weigh<true>(scores, params.scaling, factors)
                                                 : softmax.weigh<false>(scores, params.scaling, factors);

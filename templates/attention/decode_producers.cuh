@@ -40,8 +40,8 @@ INLINE void find_pages(const Params& params, Shared shared, Member member, Start
 INLINE void load_tiles(const Params& params, Shared shared, Member member) {
     constexpr int ROUND = 4 * LOADER_WARPS, PADDED = ceil_div(DIM, 16) * 16;
     const int own = thread_index() / 8 - 4;
-    const char* const k = params.k_rows.chunk_of_lane(params.k, member.kv_head);
-    const char* const v = params.v_rows.chunk_of_lane(params.v, member.kv_head);
+    const char* const k = params.k_rows.start_of(params.k, member.kv_head);
+    const char* const v = params.v_rows.start_of(params.v, member.kv_head);
     Slot<1> q_slot;
     Slot<LOOKUPS> lookup;
     Slot<STAGES> slot, last{0, 1};
@@ -51,7 +51,7 @@ INLINE void load_tiles(const Params& params, Shared shared, Member member) {
 #pragma unroll 1
         for (int row = own; row < ceil_div(rows.count, 16) * 16; row += ROUND) {
             const char* const from = params.q + rows.offset(params.q_strides, row) + lane_offset();
-            copy_row<Element, DIM, PADDED>(shared.q(), row, from, row < rows.count, Eviction::normal);
+            copy_row<Element, DIM, PADDED>(shared.q(), row, from, row < rows.count);
         }
         barrier_arrive_after_copies(shared.q_ring().full(0));
     };
@@ -72,12 +72,12 @@ INLINE void load_tiles(const Params& params, Shared shared, Member member) {
             }
         };
         for_each_row(params.k_rows, k, [&](int row, const char* from, bool present) {
-            copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), row, from, present, Eviction::first);
+            copy_row<Cached, DIM, PADDED>(shared.k(slot.stage), row, from, present);
         });
         if constexpr (!LATENT) {
             barrier_arrive_after_copies(shared.keys_full(slot.stage));
             for_each_row(params.v_rows, v, [&](int row, const char* from, bool present) {
-                copy_row<Cached, V_DIM>(shared.v(slot.stage), row, from, present, Eviction::first);
+                copy_row<Cached, V_DIM>(shared.v(slot.stage), row, from, present);
             });
         }
         barrier_arrive_after_copies(shared.ring().full(slot.stage));

@@ -12,6 +12,7 @@
 #include "attention/forward_output.cuh"
 #include "attention/forward_pages.cuh"
 #include "attention/forward_producers.cuh"
+#include "attention/forward_rows.cuh"
 
 constexpr int QK_STEPS = ceil_div(DIM, 16);
 
@@ -31,7 +32,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
     float scores[BLOCK_N / 2] = {}, output[V_DIM / 2] = {};
     float factors[2] = {};  // that the output's two rows are next multiplied by
     u32 weights[PARTS][BLOCK_N / 4] = {};
-    float k_scale = 1;
+    KeyScale k_scale{params.scaling};
     bool accumulate = false;
     Softmax softmax;
     VisibleKeys keys{};
@@ -45,7 +46,8 @@ INLINE void attend(const Params& params, Shared shared, int group) {
 
     const auto issue_scores = [&] {
         QTile q = shared.q(group, q_slot.stage);
-        if constexpr (PARTS == 2) q.address = shuffle(q.address, 0);  // opaque, or its descriptors would hold registers
+        // Opaque, or its descriptors would hold registers.
+        if constexpr (PARTS == 2 || ((SCALED || BY_ROWS) && V_DIM > 192)) q.address = shuffle(q.address, 0);
         const KTile k = shared.k(k_slot.stage);
         shared.k_ring().wait_full(k_slot);
         take_turn();
@@ -69,8 +71,13 @@ INLINE void attend(const Params& params, Shared shared, int group) {
 #pragma unroll
         for (int i = 0; i < PRODUCTS * BLOCK_N / 16; ++i) {
             const int step = i / PRODUCTS, product = i % PRODUCTS;
-            Wgmma<V_DIM, Element, Element>::from_registers<true>(
-                output, weights[product / 2] + 4 * step, v.mn_major(product % 2 * V_COLUMNS, step), accumulate || i);
+            const auto add = [&](auto columns, int first) {
+                Wgmma<columns.value, Value, Value>::template from_registers<true>(
+                    output + first / 2, weights[product / 2] + 4 * step,
+                    v.mn_major(product % 2 * V_COLUMNS + first, step), accumulate || i);
+            };
+            add(Int<V_PIECE>{}, 0);
+            if constexpr (V_PIECE < V_DIM) add(Int<V_PIECE < V_DIM ? V_DIM - V_PIECE : V_PIECE>{}, V_PIECE);
         }
         wgmma_commit();
     };
@@ -83,18 +90,15 @@ INLINE void attend(const Params& params, Shared shared, int group) {
             if constexpr (!STAGED) q_ring.release(q_slot.stage);
             q_slot.next();
         }
-        if constexpr (NARROW) {
-#pragma unroll
-            for (float& score : scores) score *= k_scale;
-        }
-        transform_scores<SCORE, PARTS == 2>(scores, params.scaling);
+        k_scale.apply(scores);
+        transform_scores<SCORE, PARTS == 2>(scores, k_scale.scaling);
         const int key = block * BLOCK_N, tokens[2] = {int(own_row(0) / PACK), int(own_row(1) / PACK)};
         if (key + BLOCK_N > lesser(keys.upper, keys.count))
             hide<false>(scores, lesser(keys.upper + tokens[0], keys.count) - key,
                         lesser(keys.upper + tokens[1], keys.count) - key);
         if (WINDOWED && key < keys.lower + TOKENS - 1)
             hide<true>(scores, keys.lower + tokens[0] - key, keys.lower + tokens[1] - key);
-        const bool rescale = softmax.weigh<first.value>(scores, params.scaling, factors);
+        const bool rescale = softmax.weigh<first.value>(scores, k_scale.scaling, factors);
         // Never true: it is here because ptxas moves most exponentials past the next wait unless a branch needs them.
         // Up to 128 columns that move gains 5%, since the output is nearly done and rounding then runs beside them.
         if (V_DIM > 128 && softmax.sum[0] + softmax.sum[1] < 0) shared.v_ring().wait_full(v_slot);
@@ -108,6 +112,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
     };
 
     const auto close_softmax = [&](u32 count) {
+        k_scale.restore(softmax);
         write_totals(params, shared.read_work(count), group, softmax, factors);
     };
 
@@ -122,7 +127,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
     for (u32 count = 0;; ++count) {
         const Work work = shared.await_work(count);
         keys = work.keys, block = last_block(work);
-        const int skipped = WARPGROUPS > 1 ? unseen_blocks(work, group) : 0;
+        const int skipped = WARPGROUPS > 1 && !BY_ROWS ? unseen_blocks(work, group) : 0;  // BY_ROWS, it would spill
         if (ballot(!work.exists() || skipped)) {
             take_turn();
             if (pending) {
@@ -149,7 +154,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
             }
         }
         keys.lower += first_token(group), keys.upper += first_token(group);
-        k_scale = scale_of(work, params.k_scale, params.k_scale_strides);
+        const float own_scale = scale_of(work, params.k_scale, params.k_scale_strides);
         q_ring.wait_full(q_slot);
 
         // With no output pending, computing one anyway saves a third copy of the step.
@@ -157,9 +162,10 @@ INLINE void attend(const Params& params, Shared shared, int group) {
         issue_output();
         pass_turn();
         if (pending) close_softmax(count - 1);
+        k_scale.set(params.scaling, own_scale);
         weigh_scores(Int<true>{});
         finish_output(pending);
-        round_to_operand(scores, weights);
+        round_to_operand<Value>(scores, weights);
         if (pending) close_tile(count - 1);
         pending = true;
         sync_warp();  // or ptxas takes the loop for divergent, and keeps descriptors out of uniform registers
@@ -171,7 +177,7 @@ INLINE void attend(const Params& params, Shared shared, int group) {
             pass_turn();
             const bool rescale = weigh_scores(Int<false>{});
             finish_output(true);
-            round_to_operand(scores, weights);
+            round_to_operand<Value>(scores, weights);
             if (rescale) {
 #pragma unroll
                 for (int i = 0; i < V_DIM / 2; ++i) output[i] *= factors[row_of(i)];
@@ -186,7 +192,7 @@ KERNEL(Params, params) {
     const Shared shared{shared_base()};
     const int warp = shuffle(thread_index() / 32, 0);
     if (warp == 0 && elect_one()) {
-        shared.init(PAGED && !params.boxes.rows ? 32 : 1);
+        shared.init(BY_ROWS ? 4 : 1);
         fence_barrier_init();
     } else if (warp == 1 && elect_one()) {
         prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
@@ -195,7 +201,9 @@ KERNEL(Params, params) {
     else sync_block();
     wait_for_previous_kernel();
 
-    if (warp >= 4) {
+    if (BY_ROWS && warp >= 4 + 4 * WARPGROUPS) {
+        if constexpr (BY_ROWS) shrink_registers<LOADER_REGISTERS>(), load_rows(params, shared);
+    } else if (warp >= 4) {
         if constexpr (WARPGROUPS > 1) grow_registers<CONSUMER_REGISTERS>();
         attend(params, shared, warp / 4 - 1);
     } else {
@@ -205,6 +213,7 @@ KERNEL(Params, params) {
         } else if (warp == 1) {
             if (elect_one()) move_queries(params, shared);
         } else if constexpr (PAGED) {
+            if (BY_ROWS) return;
             if (warp == 2) PageLoader<true>{params, shared}.run();
             else PageLoader<false>{params, shared}.run();
         } else if (elect_one()) {

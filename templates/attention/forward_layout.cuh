@@ -6,7 +6,7 @@
 #include "pipeline.cuh"
 #include "tile.cuh"
 
-// If no run of 16 or 64 `rows` straddles a page, TMA loads such runs. With no rows, cp.async loads each key.
+// If no run of 16 or 64 `rows` straddles a page, TMA loads such runs. With no rows, keys are loaded BY_ROWS.
 struct Boxes { int rows; };
 
 struct Params {
@@ -16,7 +16,7 @@ struct Params {
     const Sink* sinks;  // may be null
     u32* counter;       // of the tiles drawn so far; if null, tiles are dealt out in a fixed order
     Sequences queries, keys;
-    const char *k, *v, *k_scale, *v_scale;  // these and the cache's tables are null unless PAGED
+    const char *k, *v, *k_scale, *v_scale;  // these and the cache's tables are null unless CACHED
     CacheTables cache;
     Strides q_strides, k_strides, v_strides, out_strides;
     Band band;
@@ -28,12 +28,41 @@ struct Params {
     Scaling scaling;
 };
 
-constexpr bool NARROW = sizeof(Cached) == 1;
+// Keys from a CACHED call lie in pages, or have been gathered from there. Those of FP8 are NARROW until then.
+constexpr bool BY_ROWS = LOADER_REGISTERS > 0, SCALED = sizeof(Cached) == 1, NARROW = SCALED && PAGED;
 
 // Rows outside all sequences have no keys, and no scales either.
 INLINE float scale_of(const Work& work, const char* scales, const Strides& strides) {
-    return NARROW && work.keys.count ? load_scale(scales, strides, work.sequence, work.kv_head) : 1;
+    return SCALED && work.keys.count ? load_scale(scales, strides, work.sequence, work.kv_head) : 1;
 }
+
+// The scale of an FP8 cache's keys. It joins the softmax's own factor, unless that would leave its range.
+struct KeyScale {
+    Scaling scaling;
+    float joined = 1;
+    bool apart = false;
+
+    INLINE void set(Scaling plain, float scale) {
+        if constexpr (SCALED) {
+            const float exponent = plain.exponent * scale;
+            scaling = {plain.inner * scale, plain.exponent, plain.slack}, joined = 1;
+            if constexpr (SCORE == decltype(SCORE)::product) {
+                apart = ballot(!(exponent > 1e-30f && exponent < 1e30f));
+                if (!apart) scaling = {1, exponent, plain.slack * fast_reciprocal(scale)}, joined = scale;
+            }
+        }
+    }
+
+    template <int COUNT> INLINE void apply(float (&scores)[COUNT]) const {
+        if (!SCALED || !apart) return;
+#pragma unroll
+        for (float& score : scores) score *= scaling.inner;
+    }
+
+    INLINE void restore(Softmax& softmax) const {
+        if constexpr (SCALED) softmax.reference[0] *= joined, softmax.reference[1] *= joined;
+    }
+};
 
 // A warpgroup's 64 rows are TOKENS tokens of PACK heads each. A cluster's warpgroups share one piece of work.
 constexpr int TOKENS = 64 / PACK, WORK_TOKENS = TOKENS * WARPGROUPS * CLUSTER;
@@ -60,7 +89,9 @@ INLINE int last_block(const Work& work) { return u32(greater(work.keys.count, 1)
 struct Shared {
     static constexpr int Q_BYTES = STAGED ? greater(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
     static constexpr int K = WARPGROUPS * Q_STAGES * Q_BYTES, V = K + STAGES * KTile::BYTES;
-    static constexpr int WORK = V + STAGES * VTile::BYTES, WORK_READY = WORK + WORK_STAGES * sizeof(Work);
+    static constexpr int STAGING = V + STAGES * VTile::BYTES;
+    static constexpr int WORK = STAGING + NARROW * (KTile::BYTES + VTile::BYTES) / 2;
+    static constexpr int WORK_READY = WORK + WORK_STAGES * sizeof(Work);
     static constexpr int WORK_WANTED = WORK_READY + WORK_STAGES * 8, RINGS = WORK_WANTED + 8;
     using KeyRing = Pipeline<STAGES, CLUSTER>;
     using QueryRing = Pipeline<Q_STAGES>;
@@ -71,6 +102,7 @@ struct Shared {
     INLINE QTile q(int group, u32 stage) const { return {base + (stage * WARPGROUPS + group) * Q_BYTES}; }
     INLINE KTile k(u32 stage) const { return {base + K + stage * KTile::BYTES}; }
     INLINE VTile v(u32 stage) const { return {base + V + stage * VTile::BYTES}; }
+    INLINE u32 staging(bool keys) const { return base + STAGING + (keys ? 0 : KTile::BYTES / 2); }  // of FP8
     INLINE KeyRing k_ring() const { return {base + RINGS}; }
     INLINE KeyRing v_ring() const { return {base + RINGS + KeyRing::BYTES}; }
     INLINE QueryRing q_ring(int group) const { return {base + RINGS + 2 * KeyRing::BYTES + group * QueryRing::BYTES}; }

@@ -15,11 +15,12 @@ INLINE void find_work(const Params& params, Shared shared) {
     Schedule<WORK_TOKENS, PACK, Keys> schedule{params.shape, params.queries, keys, params.band};
     const u32 cluster = block_index() / CLUSTER, clusters = block_count() / CLUSTER;
     const bool leader = thread_index() % 32 == 0;
+    const bool stopped = CACHED && params.counter && ballot(load_global(params.counter) == STOPPED);
     for (u32 count = 0;; ++count) {
         // Dealt back and forth, so that falling costs even out.
         u32 number = count * clusters + (count % 2 ? clusters - 1 - cluster : cluster);
         if (count && params.counter) number = clusters + shuffle(leader ? atomic_add(params.counter, 1) : 0, 0);
-        Work work = schedule.find(number);
+        Work work = stopped ? Work{.tokens = -1} : schedule.find(number);
         if (PAGED && WINDOWED && params.boxes.rows && params.cache.table && work.keys.count) {  // start on a box
             const auto [first, keys, lower, upper] = work.keys;
             const int early = u32(first) % params.boxes.rows;

@@ -14,11 +14,12 @@ INLINE u32 own_row(int row) { return u32(thread_index()) % 128 / 32 * 16 + u32(t
 constexpr int PRODUCTS = 2 * PARTS - 1;
 
 // An accumulator becomes the A operand of the next product where it is, since the two have the same layout.
-template <int COUNT> INLINE void round_to_operand(const float (&wide)[COUNT], u32 (&pairs)[PARTS][COUNT / 2]) {
+template <typename T = Element, int COUNT>
+INLINE void round_to_operand(const float (&wide)[COUNT], u32 (&pairs)[PARTS][COUNT / 2]) {
 #pragma unroll
     for (int i = 0; i < COUNT / 2; ++i) {
         const float x = wide[2 * i], y = wide[2 * i + 1];
-        const u32 pair = pairs[0][i] = pack<Element>(x, y);
+        const u32 pair = pairs[0][i] = pack<T>(x, y);
         if constexpr (PARTS == 2)
             pairs[1][i] = pack<bf16>(x - to_float(bf16{u16(pair)}), y - to_float(bf16{u16(pair >> 16)}));
     }

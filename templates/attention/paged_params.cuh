@@ -7,7 +7,7 @@ struct Batch {
     int sequences, q_rows;  // rows of one batch entry, or of the whole of a packed tensor
     int heads, kv_heads;
     int longest;            // sequences with more queries are the forward kernel's
-    int tiles, teams;       // see decode_schedule.cuh
+    int tiles, teams;       // see decode_schedule.cuh; for clusters, the tiles of an entry
     u32 tiles_inverse, teams_inverse;
 };
 
@@ -28,3 +28,14 @@ struct Params {
     Batch batch;
     Scaling scaling;
 };
+
+// The last sequence that begins at or before a row of a packed tensor. Each round narrows it down 32 times.
+INLINE int sequence_of(const int* offsets, int count, int row) {
+    int low = 0;
+    for (int width = count; width > 1;) {
+        width = ceil_div(width, 32);
+        const int probe = low + (thread_index() % 32 + 1) * width;
+        low += width * lowest_set_bit(ballot(probe >= count || load_global(offsets + probe) > row) | 1u << 31);
+    }
+    return low;
+}

@@ -13,6 +13,9 @@ INLINE u32 divide(u32 n, u32 divisor, u32 inverse) {
     return low + (n - low * divisor >= divisor);
 }
 
+// A forward launch over a cache does nothing if its counter of tiles begins here. See gather.cu.
+constexpr u32 STOPPED = ~0u;
+
 // A negative row stands for no key.
 struct alignas(8) Place { int page, row; };
 
@@ -41,8 +44,8 @@ struct CacheRows {
     u32 page, row, unit;
 
     INLINE u32 index(u32 page_index, u32 row_index) const { return page_index * page + row_index * row; }
-    INLINE const char* chunk_of_lane(const char* cache, int kv_head) const {
-        return cache + kv_head * head + lane_offset();
+    INLINE const char* start_of(const char* cache, int kv_head, u32 offset = lane_offset()) const {
+        return opaque(cache + kv_head * head + offset);
     }
     INLINE const char* at(const char* start, u32 index) const { return start + u64(index) * unit; }
 };
@@ -87,16 +90,22 @@ template <typename T, typename Tile> INLINE u32 landing_place(Tile tile, int row
 
 // `from` includes the lane's offset. Of the tile's first PADDED columns, those from COLUMNS on become zero.
 template <typename T, int COLUMNS, int PADDED = COLUMNS, typename Tile>
-INLINE void copy_row(Tile tile, int row, const char* from, bool present, Eviction eviction) {
+INLINE void copy_row(Tile tile, int row, const char* from, bool present) {
     constexpr int CHUNK = 16 / sizeof(T);
-    const u32 own = lane_offset() / sizeof(T), to = landing_place<T>(tile, row, own);
+    const u32 own = lane_offset() / sizeof(T), to = indivisible(landing_place<T>(tile, row, own));
 #pragma unroll
     for (int first = 0; first < PADDED; first += 8 * CHUNK) {
         const int column = first + own;
         if (first + 8 * CHUNK <= PADDED || column < PADDED)
-            copy_or_clear_async(to + first / Tile::PANEL_COLUMNS * Tile::PANEL_BYTES, from + first * sizeof(T),
-                                present && (COLUMNS == PADDED || column < COLUMNS), eviction);
+            copy_or_clear_async<Eviction::first>(to + first / Tile::PANEL_COLUMNS * Tile::PANEL_BYTES,
+                                                 from + first * sizeof(T),
+                                                 present && (COLUMNS == PADDED || column < COLUMNS));
     }
+}
+
+template <typename Wide, typename Narrow> INLINE Words4 widen_eight(const u32* two) {
+    const auto wide = [](u16 pair) { return widen_fp8<Wide, Narrow>(pair); };
+    return {wide(two[0]), wide(high_half(two[0])), wide(two[1]), wide(high_half(two[1]))};
 }
 
 // Turns FP8 rows that landed in a tile into 16-bit ones, in place. ROWS x PHASES threads take its first ROWS rows,
@@ -115,10 +124,7 @@ INLINE void widen_rows(Tile tile, u32 thread) {
 #pragma unroll
         for (int i = 0; i < 2 * BATCH; ++i) {
             if (!exists(first + i / 2)) continue;
-            Words4 wide;
-#pragma unroll
-            for (int pair = 0; pair < 4; ++pair)
-                wide.word[pair] = widen_fp8<Wide, Narrow>(narrow[i / 2].word[i % 2 * 2 + pair / 2] >> pair % 2 * 16);
+            const Words4 wide = widen_eight<Wide, Narrow>(narrow[i / 2].word + i % 2 * 2);
             store_shared(tile.at(row, column(first + i / 2) + i % 2 * 8), wide);
         }
     }

@@ -14,7 +14,7 @@ from tests.support import assert_guards_intact, guarded, poisoned, randn
 E4M3 = torch.float8_e4m3fn
 
 
-def planned(batch=4, tokens=1, width=64, heads=32, kv_heads=8, dim=128, cache_dtype=torch.bfloat16, **options):
+def planned(batch=16, tokens=1, width=64, heads=32, kv_heads=8, dim=128, cache_dtype=torch.bfloat16, **options):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -143,7 +143,7 @@ def test_the_checking_mode_explains_values(device, monkeypatch):
 
 
 def test_a_workspace_of_exactly_the_planned_size(device):
-    call = cached(device, [700])
+    call = cached(device, [9], room=9000)
     size = jitkern.plan(jitkern.paged_attention, **call).workspace_bytes
     workspace = poisoned(size, dtype=torch.uint8, device=device)
     check(call, workspace=workspace)
@@ -157,8 +157,21 @@ def test_a_workspace_of_exactly_the_planned_size(device):
 
 
 def test_kernels_and_workspace_do_not_follow_the_request():
-    plans = [planned(batch, tokens, width) for batch in (1, 7, 4096) for tokens in (1, 4) for width in (1, 2**20)]
+    plans = [planned(batch, tokens, width) for batch in (1, 7, 4096) for tokens in (1, 4) for width in (2**10, 2**20)]
     assert len({plan.kernels for plan in plans}) == len({plan.workspace_bytes for plan in plans}) == 1
+
+
+def test_clusters_take_only_steps_that_no_lengths_can_make_slow():
+    def size(*shape, **options):
+        return planned(*shape, **options).config.cluster
+
+    assert [size(batch, 1, 32) for batch in (1, 2, 4, 8, 9)] == [8, 4, 2, 2, 1]
+    assert size(2, 1, 1024) == 1 < size(2, 1, 1024, window=(511, 0))
+
+
+def test_gathered_keys_take_a_bounded_workspace():
+    sizes = {planned(2, 2048, width, cache_dtype=E4M3).workspace_bytes for width in (2**14, 2**20)}
+    assert len(sizes) == 1 and max(sizes) < 132 * 2**19 + 4 * (2 * 2048 * 32 * 128 * 2) + 4096
 
 
 @pytest.mark.parametrize(
@@ -172,6 +185,9 @@ def test_kernels_and_workspace_do_not_follow_the_request():
         {"tokens": 2048, "causal": True},
         {"tokens": 2048, "dim": 64, "window": (127, 0)},
         {"dim": 256, "cache_dtype": E4M3},
+        {"dim": 256, "cache_dtype": E4M3, "batch": 1},
+        {"dim": 256, "cache_dtype": E4M3, "tokens": 128},
+        {"batch": 1},
         {"heads": 128, "kv_heads": 1, "dim": 576},
         {"heads": 16, "kv_heads": 1, "dim": 576, "cache_dtype": E4M3},
     ],

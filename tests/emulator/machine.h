@@ -76,6 +76,7 @@ struct Thread {
     std::vector<u32> unfenced_chunks;
     std::vector<Store> stores;
     std::vector<std::function<void()>> copies;
+    std::vector<size_t> copy_groups;  // where each ends
 
     int lane() const { return index % 32; }
 };

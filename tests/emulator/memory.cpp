@@ -200,6 +200,11 @@ void copy_async(u32 to, const void* from, int bytes) {
     self->copies.push_back(start_copy(*self->block, to, global(from, bytes, bytes), bytes));
 }
 
+void wait_for_copies(int pending) {
+    const int due = int(self->copy_groups.size()) - pending;
+    while (due > 0 && self->copies_landed < self->copy_groups[due - 1]) self->copies[self->copies_landed++]();
+}
+
 void tma_wait_read(int pending) {
     const auto due = [=](Store& store) { return store.group < self->store_groups - pending; };
     if (!self->stores.empty()) yield();  // others get their chance to reuse the memory too early
@@ -261,9 +266,7 @@ void copy_part_async(u32 to, const void* from, int bytes) {
     self->copies.push_back(start_copy(*self->block, to, &data, 16));
 }
 
-void wait_for_copies() {
-    while (self->copies_landed < self->copies.size()) self->copies[self->copies_landed++]();
-}
+void commit_copies() { self->copy_groups.push_back(self->copies.size()); }
 
 void barrier_arrive_after_copies(u32 address) {
     Barrier* barrier = &barrier_in(*self->block, address);
@@ -273,7 +276,7 @@ void barrier_arrive_after_copies(u32 address) {
     }});
 }
 
-void tma_prefetch(const TensorMap& map, Coordinates at, Eviction) { checked_map(map, at); }
+void tma_prefetch(const TensorMap& map, Coordinates at) { checked_map(map, at); }
 
 void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, Eviction) {
     tma_load_multicast(to, map, at, barrier, 1 << self->block->rank);

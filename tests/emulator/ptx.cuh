@@ -38,6 +38,7 @@ void set_registers(int count);
 void store_matrices(u32 address, const u32* words, bool transpose);
 void load_matrices(u32 address, u32* four, bool transpose);
 void copy_async(u32 to, const void* from, int bytes);
+void wait_for_copies(int pending);
 void tma_wait_read(int pending);
 void mma(float* d, const u32* a, u32 low, u32 high, Type type);
 void wgmma(const Product& product, float* d, const u32* a);
@@ -62,6 +63,9 @@ template <typename T> T shuffle(T value, int lane) {
     __builtin_memcpy(&bits, &value, sizeof(T));
     __builtin_memcpy(&value, emulator::gather("shuffle", bits) + (lane & 31), sizeof(T));
     return value;
+}
+template <int LANES> u32 shuffle_within(u32 value, int lane) {
+    return shuffle(value, (thread_index() & -LANES) + lane);
 }
 template <typename T> T shuffle_xor(T value, int mask) { return shuffle(value, thread_index() ^ mask); }
 template <typename T> T shuffle_up(T value, int distance) {
@@ -100,6 +104,9 @@ void barrier_wait(u32 barrier, u32 parity);
 // ---- Plain memory access
 
 template <typename T> T load_global(const T* address) { return *(T*)emulator::global(address, sizeof(T), alignof(T)); }
+inline int load_global_if(bool wanted, const int* address, int otherwise) {
+    return wanted ? load_global(address) : otherwise;
+}
 template <typename T> void store_global(T* address, T value) {
     *(T*)emulator::global(address, sizeof(T), alignof(T)) = value;
 }
@@ -136,10 +143,12 @@ enum class Eviction { normal, first, last };
 void send_to_block(int rank, u32 address, Float4 value, u32 barrier);
 template <typename T> void copy_async(u32 to, const T* from) { emulator::copy_async(to, from, sizeof(T)); }
 void copy_part_async(u32 to, const void* from, int bytes);
-inline void copy_or_clear_async(u32 to, const void* from, bool present, Eviction) {
+inline u32 indivisible(u32 address) { return address; }
+template <Eviction> void copy_or_clear_async(u32 to, const void* from, bool present) {
     copy_part_async(to, from, present ? 16 : 0);
 }
-void wait_for_copies();
+void commit_copies();
+template <int PENDING> void wait_for_copies() { emulator::wait_for_copies(PENDING); }
 void barrier_arrive_after_copies(u32 barrier);
 
 // ---- TMA
@@ -147,7 +156,7 @@ void barrier_arrive_after_copies(u32 barrier);
 struct Coordinates { int x = 0, y = 0, z = 0, v = 0, w = 0; };
 
 inline void prefetch_map(const TensorMap&) {}
-void tma_prefetch(const TensorMap& map, Coordinates at, Eviction = Eviction::normal);
+void tma_prefetch(const TensorMap& map, Coordinates at);
 void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, Eviction = Eviction::normal);
 void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u16 blocks,
                         Eviction = Eviction::normal);
@@ -195,6 +204,7 @@ template <int PENDING> void wgmma_wait() { emulator::wgmma_wait(PENDING); }
 
 inline void pin(float&) {}
 inline void pin(u32&) {}
+inline const char* opaque(const char* address) { return address; }
 
 // ---- Arithmetic
 
@@ -211,6 +221,8 @@ inline float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits);
 inline float to_float(float value) { return value; }
 inline float to_float(bf16 value) { return float_from_bits(u32(value.bits) << 16); }
 inline float to_float(f16 value) { return emulator::widen(value.bits, emulator::Type::f16); }
+
+inline u16 high_half(u32 word) { return word >> 16; }
 
 template <typename Wide, typename Narrow> u32 widen_fp8(u16 pair) {
     constexpr auto type = emulator::type_of<Narrow>;

@@ -169,5 +169,5 @@ def _cast(value: Any) -> Any:
         kind, dtype = "cuda" if value.is_cuda else "cpu", value.dtype
         wanted = torch.get_autocast_dtype(kind)
         casts = dtype is not wanted and dtype in _AUTOCAST_TYPES and torch.is_autocast_enabled(kind)
-        return value.to(wanted) if casts else value
+        return value.to(wanted) if casts and not value.is_meta else value
     return [_cast(each) for each in value] if isinstance(value, list | tuple) else value

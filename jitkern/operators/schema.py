@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from jitkern.fp8 import Block, Fp8
 
@@ -123,3 +124,15 @@ def _put_together(values: Any, scales: Any, block: Any) -> Any:
     if isinstance(values, Tensor):
         return Fp8(values, scales, _from_integers(block))
     return [_put_together(*pair, block[2 * i : 2 * i + 2]) for i, pair in enumerate(zip(values, scales, strict=True))]
+
+
+_TENSORS = ("values", "scales", "offsets")
+
+# So that torch.export takes and returns an Fp8. Its block is a constant of the graph.
+pytree.register_pytree_node(
+    Fp8,
+    lambda x: ([x.values, x.scales, x.offsets], x.block),
+    lambda tensors, block: Fp8(**dict(zip(_TENSORS, tensors, strict=True)), block=tuple(block)),
+    flatten_with_keys_fn=lambda x: ([(pytree.GetAttrKey(name), getattr(x, name)) for name in _TENSORS], x.block),
+    serialized_type_name="jitkern.Fp8",
+)

@@ -49,7 +49,7 @@ def launch_case(family, model, request, device):
 
 def check_growth(call, calls):
     host, gpu = runs.measure_growth(call, calls)
-    print(f"host memory grew by {host:,} bytes and the GPU's by {gpu:,}")
+    print(f"after {calls:,} calls, host memory grew by {host:,} bytes and the GPU's by {gpu:,}")
     assert host < MOST_GROWTH and gpu <= 0
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import jitkern
 from jitkern import Fp8
@@ -25,7 +25,7 @@ class Case(NamedTuple):
         """The same values at every call."""
         torch.manual_seed(seed)
         arguments = self.make(lambda *shape: randn(*shape, dtype=dtype, scale=0.5), tokens)
-        arguments = [_moved(argument, device) for argument in arguments]
+        arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), list(arguments))
         for position in self.trained:
             arguments[position].requires_grad_(requires_grad)
         return arguments
@@ -53,8 +53,7 @@ class Recorder(TorchDispatchMode):
 
 
 def tensors_in(value):
-    parts = [(x.values, x.scales, x.offsets) if isinstance(x, Fp8) else x for x in tree_leaves(value)]
-    return [leaf for leaf in tree_leaves(parts) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def assert_identical(actual, expected):
@@ -92,12 +91,6 @@ def ints(*values):
 
 def fp8_weight(random, *shape):
     return jitkern.quantize(random(*shape), (128, 128))
-
-
-def _moved(argument, device):
-    if isinstance(argument, Fp8):
-        return Fp8(argument.values.to(device), argument.scales.to(device), argument.block)
-    return argument.to(device)
 
 
 @case(lambda r, t: (r(t, 64), r(32, 64), r(32)), trained=(0, 1, 2))

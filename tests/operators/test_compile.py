@@ -71,12 +71,14 @@ def test_the_number_of_tokens_may_depend_on_data(where):
         assert_identical(compiled(x, w, offsets.to(where)), experts(x, w, offsets.to(where)))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_export_keeps_the_operators(strict, where):
-    case = CASES["flash_attn_cache"]
-    module = type("Decoder", (torch.nn.Module,), {"forward": lambda self, *arguments: case.function(*arguments)})()
+@pytest.mark.parametrize(
+    ("name", "strict"), [("flash_attn_cache", False), ("fp8_linear", False), ("gated_into_fp8", True)]
+)
+def test_export_keeps_the_operators(name, strict, where):
+    case = CASES[name]
+    module = type("Layer", (torch.nn.Module,), {"forward": lambda self, *arguments: case.function(*arguments)})()
     program = torch.export.export(module, tuple(case.arguments(11, where)), strict=strict)
-    assert "jitkern.paged_attention_with_new_k" in str(program.graph)
+    assert "torch.ops.jitkern." in str(program.graph)
     assert_like_eager(program.module(), case, where)
 
 
@@ -84,6 +86,8 @@ def test_a_bad_argument_is_explained_when_the_graph_runs(where):
     x = randn(8, 64, device=where)
     with pytest.raises(JitkernError, match="a has 64 columns, so b must have as many rows, got 8"):
         compile_whole(lambda x: jitkern.gemm(x, x))(x)
+    with pytest.raises(JitkernError, match=r"q must be \[batch, length, heads, dim\]"):
+        compile_whole(lambda x: jitkern.attention(x, x, x, return_lse=True))(x)
 
 
 @pytest.mark.parametrize("name", ["accumulate", "decode", "quantize_every_way"])

@@ -16,7 +16,7 @@ from jitkern.operators.operation import Operation, Tensor
 
 def _attention(q: Tensor, v: Tensor, return_lse: bool) -> Any:
     out = q.new_empty(*q.shape[:-1], v.shape[-1])
-    return (out, q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], dtype=torch.float32)) if return_lse else out
+    return (out, q.new_empty(*q.shape[:-3], *q.shape[-2:-4:-1], dtype=torch.float32)) if return_lse else out
 
 
 def _paged_attention(q: Tensor, v_cache: Tensor, return_lse: bool) -> Any:

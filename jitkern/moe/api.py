@@ -31,6 +31,8 @@ from jitkern.runtime.workspace import Workspace
 
 Tensor = torch.Tensor
 
+_FEW_ROWS = 16  # for each expert; the end of the cost model's first bucket, which warm-up tries
+
 
 class Block(NamedTuple):
     """A call's tensors."""
@@ -171,7 +173,8 @@ def _examples(block: Block, options: Options) -> tuple[Tensor, tuple[Any, ...], 
     pairs, (experts, width, columns) = expert_ids.numel(), down.shape
     _, tokens, _, _, spans = empty_routing(pairs, experts, x.device)
     hidden: Matrix = x.new_empty(pairs, width)
-    if isinstance(down, Fp8):
+    # Writing FP8 takes tiles so wide that a few rows leave SMs idle. The second product then quantises its input.
+    if isinstance(down, Fp8) and pairs > _FEW_ROWS * experts:
         hidden = empty_result(x.new_empty(()).expand(pairs, width))
     hidden_type = hidden.values.dtype if isinstance(hidden, Fp8) else x.dtype
     gated = grouped.Options("spans", options.expected_rows, options.activation, options.gate, False, hidden_type)

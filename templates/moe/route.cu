@@ -15,7 +15,7 @@ struct Params {
     int count, for_each_warp, span_count;
 };
 
-constexpr int BINS = EXPERTS + 1, WARPS = THREADS / 32;
+constexpr int BINS = EXPERTS + 1, WARPS = THREADS / 32, AT_ONCE = 32;
 static_assert(SHARED_BYTES == (WARPS + 2) * BINS * 4);
 
 // After the warps' rows of counters come these two.
@@ -95,10 +95,16 @@ KERNEL(Params, p) {
     for (int bin = thread_index(); bin < BINS; bin += THREADS) {
         int in_all = start_warps(bin), in_earlier = 0;
         if constexpr (ONLY_COUNT) store_global(p.totals + block_index() * BINS + bin, in_all);
-#pragma unroll 16
-        for (int block = 0; block < (ONLY_COUNT ? 0 : block_count()); ++block) {
-            const int theirs = block == block_index() ? 0 : load_global(p.totals + block * BINS + bin);
-            in_all += theirs, in_earlier += block < block_index() ? theirs : 0;
+        for (int first = 0; !ONLY_COUNT && block_count() > 1 && first < block_count(); first += AT_ONCE) {
+            int theirs[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i)
+                theirs[i] = load_global(p.totals + lesser(first + i, block_count() - 1) * BINS + bin);
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) {
+                in_all += first + i != block_index() && first + i < block_count() ? theirs[i] : 0;
+                in_earlier += first + i < block_index() ? theirs[i] : 0;
+            }
         }
         store_shared(counter(IN_ALL_BLOCKS, bin), in_all), store_shared(counter(FIRST_ROW, bin), in_earlier);
     }

@@ -34,16 +34,20 @@ _POINTER_SLOTS = (DQ, DK, DV, LSE, DELTA, REGIONS, COUNTERS, SUMS, SHARES)
 _BOUND_SLOTS = (CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
 _PREPARE_SLOTS = (OUT, DOUT, DLSE, DELTA, REGIONS, COUNTERS, DQ, DK, DV, *_BOUND_SLOTS)
 
-# By kernel and mask, what won on an H100: the blocks of keys abreast for each SM, those in the final group, and whether
-# the other groups go in reverse.
+# By the queries in a step of the narrow kernel, or 0 for the wide one, and by mask, what won on an H100: the blocks of
+# keys abreast for each SM, those in the final group, and whether the other groups go in reverse.
 _ORDERS = {
-    ("narrow", "even"): (0.5, 1, False),
-    ("narrow", "causal"): (0.5, 2, True),
-    ("narrow", "grouped causal"): (1, 2, False),
-    ("wide", "even"): (2, 2, False),
-    ("wide", "causal"): (2, 2, False),
-    ("wide", "grouped causal"): (0.5, 2, False),
+    (128, "even"): (2, 2, False),
+    (128, "causal"): (0.5, 2, True),
+    (128, "grouped causal"): (1, 2, False),
+    (64, "even"): (0.5, 1, False),
+    (64, "causal"): (0.5, 2, True),
+    (64, "grouped causal"): (1, 2, False),
+    (0, "even"): (1.6, 1.6, False),
+    (0, "causal"): (2, 2, False),
+    (0, "grouped causal"): (2, 2, False),
 }
+_SHORT_KEYS, _LONG_KEYS = 1024, 3072
 
 _REGION_BYTES = 32
 _PREPARE_THREADS, _MOST_PREPARE_BLOCKS = 256, 2**20
@@ -138,14 +142,15 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
 
 def _order(problem: Problem, config: Config, strips: int, arrivals: int, strict: bool, sms: int) -> Order:
     mask = "even" if not problem.triangular else "causal" if problem.group == 1 else "grouped causal"
-    waves, final_waves, is_reversed = _ORDERS[config.family, mask]
+    kind, keys = (config.block_m if config.family == "narrow" else 0, mask), likely_longest(problem, problem.k_rows)
+    waves, final_waves, is_reversed = _ORDERS[kind]
     if strict:  # every turn waits for the one before, so they must be further apart
-        waves = max(waves, 1)
-        if (config.family, mask) == ("wide", "causal"):
-            waves = final_waves = 5
+        waves, final_waves = (5, 5) if kind == (0, "causal") and keys > _LONG_KEYS else (max(waves, 1), final_waves)
+    elif kind == (64, "grouped causal") and keys < _SHORT_KEYS and config.splits == 1:  # or its sums leave L2
+        waves = 0.5
     split_queries = ceil_div(likely_longest(problem, problem.q_rows), config.splits)
     return Order(
-        strips, arrivals, config.splits, split_queries, int(waves * sms), final_waves * sms, is_reversed, strict
+        strips, arrivals, config.splits, split_queries, int(waves * sms), int(final_waves * sms), is_reversed, strict
     )
 
 

@@ -137,12 +137,25 @@ INLINE void add_run(float (&dq)[32], int run, Float4 sums) {
     dq[4 * run] += sums.x, dq[4 * run + 1] += sums.y, dq[4 * run + 2] += sums.z, dq[4 * run + 3] += sums.w;
 }
 
-// Turns q.k into weights, and dout.v, which is in flight, into the gradient of q.k short of the scale.
+// Turns q.k into weights, and dout.v into the gradient of q.k short of the scale. `issue_gradients` starts that product
+// once EARLY of the weights are done.
 // `Statistics(address)` starts to load a tile's LSE or delta, and its [i] is the value for accumulator i's query.
-template <int COUNT, typename Statistics, typename Mask>
+template <int EARLY, int COUNT, typename Statistics, typename Mask, typename Issue>
 INLINE void differentiate_softmax(float (&scores)[COUNT], float (&gradients)[COUNT], Scaling scaling, Shared shared,
-                                  u32 count, Flags flags, Statistics lse, Mask mask) {
+                                  u32 count, Flags flags, Statistics lse, Mask mask, Issue issue_gradients) {
+    static_assert(!(CAPPED && EARLY), "a cap's slope comes from the scores, before they become weights");
     const auto exponent = [&](int i) { return multiply_add(scores[i], scaling.exponent, -lse[i]); };
+    const auto weigh = [&](int begin, int end) {
+        // The branch also keeps ptxas from moving the exponentials past the wait.
+        if (flags.has(Flags::COARSE)) {  // a score within rounding of the LSE has all the weight
+#pragma unroll
+            for (int i = begin; i < end; ++i)
+                scores[i] = fast_exp2(exponent(i) > absolute(lse[i]) * -0x1p-21f ? 0 : exponent(i));
+        } else {
+#pragma unroll
+            for (int i = begin; i < end; ++i) scores[i] = fast_exp2(exponent(i));
+        }
+    };
     const auto centre = [&] {
         const Statistics delta(shared.delta(count));
         wgmma_wait<0>();
@@ -154,18 +167,12 @@ INLINE void differentiate_softmax(float (&scores)[COUNT], float (&gradients)[COU
         }
     };
 
+    if (!EARLY) issue_gradients();
     transform_scores<SCORE, PARTS == 2>(scores, scaling);
     if (CAPPED) centre(), pin(gradients);
     if (flags.has(Flags::MASKED)) mask(shared.read_step(count));
-    // The branch also keeps ptxas from moving the exponentials past the wait.
-    if (flags.has(Flags::COARSE)) {  // a score within rounding of the LSE has all the weight
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i)
-            scores[i] = fast_exp2(exponent(i) > absolute(lse[i]) * -0x1p-21f ? 0 : exponent(i));
-    } else {
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) scores[i] = fast_exp2(exponent(i));
-    }
+    if (EARLY) weigh(0, EARLY), issue_gradients();
+    weigh(EARLY, COUNT);
     if (!CAPPED) centre();
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) gradients[i] *= scores[i];

@@ -148,9 +148,11 @@ INLINE void differentiate(const Params& params, Shared shared, int group) {
                 wgmma_wait<0>();
             }
             pin(scores);
-            issue_scores<V_DIM>(gradients, shared.v(), first_key, dout, 0);
-            differentiate_softmax(scores, gradients, params.scaling, shared, count, flags, lse,
-                                  [&](const Step& step) { hide_queries(scores, step, warp_key); });
+            // A product would wait for the stores of dQ to leave their registers, so half of the weights come first.
+            differentiate_softmax<CAPPED ? 0 : BLOCK_M / 4>(
+                scores, gradients, params.scaling, shared, count, flags, lse,
+                [&](const Step& step) { hide_queries(scores, step, warp_key); },
+                [&] { issue_scores<V_DIM>(gradients, shared.v(), first_key, dout, 0); });
             round_to_operand(scores, weights), round_to_operand(gradients, dscores);
 
             issue_sum(dv, weights[0], dout);

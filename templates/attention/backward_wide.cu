@@ -171,8 +171,8 @@ template <int GROUP> INLINE void differentiate_as(const Params& params, Shared s
             issue_scores<V_DIM>(gradients, shared.dout(count), 0, shared.v(), first_key);
             wgmma_wait<1>();
             pin(scores);
-            differentiate_softmax(scores, gradients, params.scaling, shared, count, flags, lse,
-                                  [&](const Step& step) { hide_keys(scores, step, first_key); });
+            differentiate_softmax<0>(scores, gradients, params.scaling, shared, count, flags, lse,
+                                     [&](const Step& step) { hide_keys(scores, step, first_key); }, [] {});
             const bool closes = flags.has(Flags::CLOSES);
             if (closes) shared.v_ring().release(blocks);
             share_scores(shared, count, first_key, scores, gradients);

@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from jitkern.attention.backward_config import STEP_STAGES, STRIP_ROWS, Config, choose, likely_longest, share_slots
+from jitkern.attention.backward_config import (
+    STEP_STAGES,
+    STRIP_ROWS,
+    Config,
+    choose,
+    likely_longest,
+    share_slots,
+    split_queries,
+)
 from jitkern.attention.forward import element_type, stored_columns
 from jitkern.attention.mask import Band
 from jitkern.attention.problem import Problem, Variant
@@ -148,10 +156,8 @@ def _order(problem: Problem, config: Config, strips: int, arrivals: int, strict:
         waves, final_waves = (5, 5) if kind == (0, "causal") and keys > _LONG_KEYS else (max(waves, 1), final_waves)
     elif kind == (64, "grouped causal") and keys < _SHORT_KEYS and config.splits == 1:  # or its sums leave L2
         waves = 0.5
-    split_queries = ceil_div(likely_longest(problem, problem.q_rows), config.splits)
-    return Order(
-        strips, arrivals, config.splits, split_queries, int(waves * sms), int(final_waves * sms), is_reversed, strict
-    )
+    splits = config.splits, split_queries(problem, config)
+    return Order(strips, arrivals, *splits, int(waves * sms), int(final_waves * sms), is_reversed, strict)
 
 
 @lru_cache(maxsize=4096)

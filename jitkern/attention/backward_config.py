@@ -23,7 +23,10 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 _MOST_SHARES = 6
 
 # In steps: what it takes to open and close a block of keys, to store a share, and to add one.
-_BLOCK_COST, _STORE_COST, _ADD_COST = 2.5, 1.2, 1.2
+_BLOCK_COST, _STORE_COST, _ADD_COST = 4, 1.2, 1.2
+
+# Shorter packed sequences start later, so they are split too, but not into pieces of fewer steps than this.
+_SHORT_PIECE = 45
 
 # Of a consumer's 240 registers, those that the wide kernel can give to dK, dV and two tiles of scores.
 _WIDE_REGISTERS = 200
@@ -102,6 +105,12 @@ def share_slots(problem: Problem, config: Config) -> int:
 def likely_longest(problem: Problem, rows: int) -> int:
     """The host does not see packed lengths, so it expects them to be skewed."""
     return ceil_div(rows, isqrt(max(problem.sequences, 1))) if problem.packed else rows
+
+
+def split_queries(problem: Problem, config: Config) -> int:
+    """A packed sequence gets one more split for each so many queries."""
+    piece = ceil_div(likely_longest(problem, problem.q_rows), config.splits)
+    return min(piece, max(piece // 4, ceil_div(_SHORT_PIECE * config.block_m, problem.group)))
 
 
 @lru_cache(maxsize=1024)

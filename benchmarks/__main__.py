@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, attention_backward, decode, host, measure, timing, training
+from benchmarks import attention, attention_backward, decode, host, measure, operators, timing, training
 from benchmarks.case import OURS, Workload
 from benchmarks.draw import cases_of
 from benchmarks.report import Row, Table, summarise, summary_table
@@ -20,6 +20,7 @@ from benchmarks.report import Row, Table, summarise, summary_table
 HOST_SUITES = {
     "host": host.warm_calls,
     "first_call": host.first_calls,
+    "torch_host": operators.host_costs,
     "attention_shapes": attention.other_shapes,
     "attention_host": attention.host_costs,
     "backward_shapes": attention_backward.other_shapes,

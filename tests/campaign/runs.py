@@ -123,8 +123,10 @@ def measure_growth(call, calls):
     """The bytes by which the peaks of host and of device memory rise in the second half of the calls."""
     random, peaks = Random(0), []
     for _ in range(2):
-        for _ in range(calls // 2):
-            call(random.randint(1, 500), random.randint(1, 500))
+        for _ in range(calls // 4):
+            m, n = random.randint(1, 500), random.randint(1, 500)
+            call(m, n)
+            call(m, n)  # so that the table of shortcuts, too, is full within the first half
         gc.collect()
         peaks.append((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, torch.cuda.memory_allocated()))
     return [after - before for before, after in zip(*peaks, strict=True)]

@@ -1,5 +1,7 @@
 """`jitkern warmup`."""
 
+import atexit
+import gc
 import time
 from collections.abc import Iterable
 from typing import Annotated
@@ -28,6 +30,9 @@ def warmup(
 ) -> None:
     """Compile every kernel that the sources can need. Needs no GPU and no weights."""
     start, sms = time.perf_counter(), target_sms(sms)
+    # Collecting among the objects of torch and transformers, now and at exit, would take a seventh of the serial time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     warnings: list[str] = []
     limits = token_limits(options.shapes_from(sources, tp, ep, dtype, training, warnings), max_tokens)
     batches = (kernels_of(shape, limit, sms) for shape, limit in limits.items())

@@ -31,13 +31,10 @@ class Experts(torch.nn.Module):
         shares = logits.softmax(-1)
         if self.recipe != "torch":
             return jitkern.moe(x, self.gate_up.mT, self.down.mT, ids, shares, fp8=self.recipe == "fp8")
-        total = torch.zeros_like(x)
-        for expert, (gate_up, down) in enumerate(zip(self.gate_up, self.down, strict=True)):
-            tokens, choices = torch.where(ids == expert)
-            gate, up = functional.linear(x[tokens], gate_up).chunk(2, -1)
-            y = functional.linear(functional.silu(gate) * up, down)
-            total.index_add_(0, tokens, y.float() * shares[tokens, choices, None])
-        return total
+        # Every expert on every token, most with a share of zero: wasteful, but short.
+        gate, up = (x @ self.gate_up.mT).chunk(2, -1)
+        every_share = shares.new_zeros(len(x), len(self.down)).scatter(1, ids, shares)
+        return ((functional.silu(gate) * up @ self.down.mT).float() * every_share.T[..., None]).sum(0)
 
 
 class Model(torch.nn.Module):

@@ -55,7 +55,7 @@ _ORDERS = {
     (0, "causal"): (2, 2, False),
     (0, "grouped causal"): (2, 2, False),
 }
-_SHORT_KEYS, _LONG_KEYS = 1024, 3072
+_LONG_KEYS = 3072
 
 _REGION_BYTES = 32
 _PREPARE_THREADS, _MOST_PREPARE_BLOCKS = 256, 2**20
@@ -154,8 +154,10 @@ def _order(problem: Problem, config: Config, strips: int, arrivals: int, strict:
     waves, final_waves, is_reversed = _ORDERS[kind]
     if strict:  # every turn waits for the one before, so they must be further apart
         waves, final_waves = (5, 5) if kind == (0, "causal") and keys > _LONG_KEYS else (max(waves, 1), final_waves)
-    elif kind == (64, "grouped causal") and keys < _SHORT_KEYS and config.splits == 1:  # or its sums leave L2
+    elif kind == (64, "grouped causal") and keys < _LONG_KEYS and config.splits == 1:  # or its sums leave L2
         waves = 0.5
+    if problem.packed and config.splits > 1:  # so that the longest sequence's long blocks all start early
+        final_waves = max(final_waves, 4)
     splits = config.splits, split_queries(problem, config)
     return Order(strips, arrivals, *splits, int(waves * sms), int(final_waves * sms), is_reversed, strict)
 

@@ -97,5 +97,8 @@ def _checked_trials(name: str, contender: Callable[[Any], Trial], sets: Sequence
 
 def _call_once(workload: Workload, name: str) -> None:
     case = case_of(workload)
-    case.contenders[name](case.inputs(torch.device("cuda"))).call()
+    try:
+        case.contenders[name](case.inputs(torch.device("cuda"))).call()
+    except Exception as error:  # DeepGEMM's cannot be pickled, which would end the whole pool
+        raise RuntimeError(str(error)) from None
     torch.cuda.empty_cache()  # the processes share one GPU's memory

@@ -14,7 +14,7 @@ from jitkern.gemm.problem import Problem
 from jitkern.quantize import quantize
 from jitkern.runtime.arguments import check_disjoint, span
 from jitkern.runtime.device import Device, Target
-from jitkern.runtime.integers import INT64_MAX, check_limit
+from jitkern.runtime.integers import INT32_MAX, INT64_MAX, check_limit
 from jitkern.runtime.launch import bind
 from jitkern.runtime.memo import signature
 from jitkern.runtime.plan import Plan
@@ -116,7 +116,8 @@ class KernelCall:
 
     def __init__(self, product: Product, plan: Plan, device: Device, inputs: dict[int, torch.Tensor], out: Any) -> None:
         """`inputs` and `out` are examples, read only for their sizes."""
-        self.run, self.workspace = bind(plan.launches[0], device), plan.workspace
+        given = INT32_MAX if product.problem.traits.scaled or product.out.quantized or ROWS in inputs else A_SCALES
+        self.run, self.workspace = bind(plan.launches[0], device, given), plan.workspace
         self.output, self.where, self.scaled = product.out, product.a.device, product.problem.traits.scaled
         # Kept only where one launch on the caller's own memory will not do.
         self.product = product if product.a.copy or product.b.copy or product.repeats else None

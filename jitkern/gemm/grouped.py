@@ -233,7 +233,9 @@ def _validate(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, option
     if expected_rows is not None and not (isinstance(expected_rows, int) and expected_rows >= 0):
         raise JitkernError(f"expected_rows must be a non-negative int, got {expected_rows!r}")
     along_m, along_k = grouping in (Grouping.offsets, Grouping.spans), grouping == Grouping.depth
-    left, right = read_operands(a, b, tokens_k_major=along_m, mn_major=along_k, halved=gate == "halves")
+    left, right = read_operands(
+        a, b, tokens_k_major=along_m, mn_major=along_k, halved=gate == "halves", gathered=rows is not None
+    )
     m, k = left.extent if rows is None else _count_rows(rows, left, along_m), left.depth
 
     groups = right.batch_shape[0] if right.batch_shape else 0

@@ -139,7 +139,7 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
 
     offsets = [SLOTS_PER_PROBLEM * position for position in (*positions, *(positions[0],) * spare)]
     roles = (B, A, B, A, OUT, OUT, B_SCALES, A_SCALES) if config.swapped else (A, B, A, B, OUT, OUT, A_SCALES, B_SCALES)
-    rare = (ROWS, A, OUT_SCALES) if first.traits.gathered or first.traits.quantized else (TABLE,) * 3
+    rare = (ROWS, A, OUT_SCALES) if first.traits.gathered or first.traits.quantized else (INT32_MAX,) * 3  # null
     slots = (*[role + offset for role in roles for offset in offsets], BIAS, TABLE, *rare)
 
     a, b = (first.b, first.a) if config.swapped else (first.a, first.b)

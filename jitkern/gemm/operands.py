@@ -58,12 +58,15 @@ def read_operands(
     tokens_k_major: bool = False,
     mn_major: bool = False,
     halved: bool = False,
+    gathered: bool = False,
 ) -> tuple[Operand, Operand]:
     """The flags demand a layout of `a`, or of both, where TMA must be able to start at any token, or at b's middle."""
     if isinstance(a, Fp8) != isinstance(b, Fp8):
         got = f"{type(a).__name__} and {type(b).__name__}"
         raise JitkernError(f"{names[0]} and {names[1]} must both be Fp8 or both be tensors, got {got}")
     left = _read(names[0], a, -1, HALF_TYPES, None, False if tokens_k_major else mn_major or None)
+    if gathered and left.depth * left.dtype.itemsize % TMA_ALIGNMENT:  # a gather reads a row's last 16 bytes whole
+        left = _read(names[0], a, -1, HALF_TYPES, None, False, in_place=False)
     right = _read(names[1], b, -2, (left.dtype,), left.device, mn_major or None)
     if halved and right.form.mn_major and right.extent // 2 * right.dtype.itemsize % TMA_ALIGNMENT:
         right = _read(names[1], b, -2, (left.dtype,), left.device, False)
@@ -81,6 +84,7 @@ def _read(
     dtypes: tuple[torch.dtype, ...],
     device: torch.device | None,
     mn_major: bool | None,
+    in_place: bool = True,
 ) -> Operand:
     mn_dim = -3 - k_dim
     if isinstance(matrix, Fp8):
@@ -101,7 +105,7 @@ def _read(
 
     preferred = (k_dim, mn_dim) if strides[k_dim] == 1 or strides[mn_dim] != 1 else (mn_dim, k_dim)
     allowed = preferred if mn_major is None else (mn_dim if mn_major else k_dim,)
-    inner, copy = _contiguous_dim(values, allowed), None
+    inner, copy = _contiguous_dim(values, allowed) if in_place else None, None
     if inner is None:
         inner = allowed[0]
         copy = _copy_layout(shape, strides, inner, dtype.itemsize)

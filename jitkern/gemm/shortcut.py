@@ -42,7 +42,7 @@ class Shortcut:
             ):
                 return None
             mark_modified((out,))
-        self.run((added, 0, left, right, target, 0, 0))
+        self.run((added, 0, left, right, target))
         return out  # type: ignore[no-any-return]
 
 

@@ -75,9 +75,9 @@ def check_repeats(family, device, repeats, cases=4):
     assert [count_changes(trial, repeats, disturb) for trial in repeating_trials(family, cases, device)] == [0] * cases
 
 
-def check_threads(family, device, repeats):
-    """Eight threads on streams of their own, two on each case, which none has run before."""
-    trials = repeating_trials(family, 4, device)
+def check_threads(family, device, repeats, cases=4):
+    """Eight threads on streams of their own, which share cases that none has run before."""
+    trials = repeating_trials(family, cases, device)
     torch.cuda.synchronize()
 
     def work(trial):
@@ -86,9 +86,9 @@ def check_threads(family, device, repeats):
             return result, count_changes(trial, repeats)
 
     with ThreadPoolExecutor(8) as pool:
-        results, changes = zip(*pool.map(work, trials * 2), strict=True)
+        results, changes = zip(*pool.map(work, trials * (8 // cases)), strict=True)
     assert not any(changes)
-    for trial, first, second in zip(trials, results, results[4:], strict=False):
+    for trial, first, second in zip(trials, results, results[cases:], strict=False):
         assert not differs(first, second)
         trial.verify(first)
 

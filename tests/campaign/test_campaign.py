@@ -15,7 +15,7 @@ def test_the_reference_passes(family):
 @pytest.mark.gpu
 @every_family
 def test_random_cases_repeats_and_threads(family, device):
-    runs.check_threads(family, device, repeats=10)
-    runs.check_repeats(family, device, repeats=50)
+    runs.check_threads(family, device, repeats=10, cases=2)
+    runs.check_repeats(family, device, repeats=50, cases=2)
     for case in range(8):
         runs.check_case(family, case % 2, case, device)

@@ -37,14 +37,15 @@ def test_sharding_rules_on_two_ranks(tmp_path):
     finish(*[start("tests.operators.ranks", rank, tmp_path / "store") for rank in range(2)])
 
 
-def test_the_example_under_torchrun_with_one_cold_cache(tmp_path, where):
+@pytest.mark.gpu
+def test_the_example_under_torchrun_with_one_cold_cache(tmp_path):
     torchrun = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
-    example = ("examples/tensor_parallel.py", f"--device={where.type}", "--backend=gloo")
+    example = ("examples/tensor_parallel.py", "--backend=gloo")
     printed = finish(start(*torchrun, *example, JITKERN_CACHE_DIR=str(tmp_path)))
     lines = re.findall(r"rank (\d) +(.+?) +(\S+) +error (\S+)", printed)
     assert len(lines) == 14 and all(float(error) < 0.02 for *_, error in lines), printed
     assert {placement for _, name, placement, _ in lines if name != "output"} == {"S(0)", "S(1)"}
-    assert {path.suffix for path in tmp_path.iterdir()} == ({".cubin"} if where.type == "cuda" else set())
+    assert {path.suffix for path in tmp_path.iterdir()} == {".cubin"}
 
 
 @pytest.fixture

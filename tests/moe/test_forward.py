@@ -35,7 +35,10 @@ def assert_moe(
     fp8 = isinstance(gate_up, Fp8)
     inputs, expected = exact(jitkern.quantize(x) if fp8 else x), x.new_zeros(x.shape, dtype=torch.float64)
     variance, rounded = torch.zeros_like(expected), torch.zeros_like(expected)
-    for expert, (first, second) in enumerate(zip(exact(gate_up), exact(down), strict=True)):
+    for expert in range(down.shape[0]):
+        first, second = (
+            exact(Fp8(w.values[expert], w.scales[expert], w.block) if fp8 else w[expert]) for w in (gate_up, down)
+        )
         tokens, choices = torch.where(ids == expert)
         biases = [0 if bias is None else bias[expert].double() for bias in (gate_up_bias, down_bias)]
         hidden, weight = activate(inputs[tokens] @ first + biases[0], activation, gate), weights[tokens, choices, None]

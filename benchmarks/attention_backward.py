@@ -103,6 +103,7 @@ def determinism() -> Figures:
 
 
 def _time(case: Case) -> dict[str, float]:
+    torch.cuda.empty_cache()  # of earlier cases' graphs, which a capture cannot reclaim
     with torch.cuda.stream(timing.side_stream()):
         sets = [case.inputs(torch.device("cuda")) for _ in range(timing.input_sets(case.nbytes))]
         trials = {name: [contender(inputs) for inputs in sets] for name, contender in case.contenders.items()}

@@ -52,7 +52,7 @@ class Phase(NamedTuple):
 
 PHASES = [
     Phase(kind, batch, graphed)
-    for kind, batch in (("prefill", 1), ("training", 1), ("training", 2), ("decode", 1), ("decode", 32))
+    for kind, batch in (("prefill", 1), ("training", 1), ("decode", 1), ("decode", 32))
     for graphed in (False, True)
 ]
 

@@ -34,7 +34,8 @@ class Experts(torch.nn.Module):
         # Every expert on every token, most with a share of zero: wasteful, but short.
         gate, up = (x @ self.gate_up.mT).chunk(2, -1)
         every_share = shares.new_zeros(len(x), len(self.down)).scatter(1, ids, shares)
-        return ((functional.silu(gate) * up @ self.down.mT).float() * every_share.T[..., None]).sum(0)
+        y: Tensor = functional.silu(gate) * up @ self.down.mT
+        return torch.sum(y.float() * every_share.T[..., None], 0)
 
 
 class Model(torch.nn.Module):

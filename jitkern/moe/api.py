@@ -81,18 +81,12 @@ def moe(
         given = (activation, gate, gate_up_bias, down_bias, expected_rows, fp8)
         return dispatch("moe", *tensors[:5], *given)  # type: ignore[no-any-return]
     differentiable = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-    if differentiable or fp8:
-        _validate(Block(*tensors), options := Options(activation, gate, expected_rows))
-        if differentiable:
-            record("moe", Block(*tensors), options)
-            return differentiable_moe(**Block(*tensors)._asdict(), **options._asdict(), fp8=fp8)
-        if isinstance(gate_up, Tensor) and isinstance(down, Tensor):
-            tensors = (x, quantize_weight(gate_up), quantize_weight(down), *tensors[3:])
-    key = (*map(matrix_signature, tensors), activation, gate, expected_rows, warm_key())
+    key = (*map(matrix_signature, tensors), activation, gate, expected_rows, differentiable, fp8, warm_key())
     try:
         call = _calls[key]
     except (KeyError, TypeError):
-        call = _calls.remember(key, _prepare(Block(*tensors), Options(activation, gate, expected_rows)))
+        block, options = Block(*tensors), Options(activation, gate, expected_rows)
+        call = _calls.remember(key, _prepare(block, options, differentiable, fp8))
     return call(*tensors)
 
 
@@ -140,8 +134,13 @@ def _plan(
     return Plan("moe", problem, (steps["gate_up"].config, steps["down"].config), launches, Workspace(regions))
 
 
-def _prepare(block: Block, options: Options) -> Callable[..., Tensor]:
+def _prepare(block: Block, options: Options, differentiable: bool, fp8: bool) -> Callable[..., Tensor]:
     _validate(block, options)
+    if differentiable:
+        record("moe", block, options)
+        return partial(differentiable_moe, **options._asdict(), fp8=fp8)
+    if fp8 and not isinstance(block.down, Fp8):
+        return partial(_on_quantized_weights, **options._asdict())
     if _is_empty(block):
         return lambda x, *_: x.new_zeros(x.shape)
     record("moe", block, options)
@@ -161,6 +160,11 @@ def _prepare(block: Block, options: Options) -> Callable[..., Tensor]:
         return combine(contract(hidden, down, down_bias, spans, None, None), rows, weights)
 
     return call
+
+
+def _on_quantized_weights(x: Tensor, gate_up: Tensor, down: Tensor, *others: Any, **options: Any) -> Tensor:
+    block = Block(x, quantize_weight(gate_up), quantize_weight(down), *others)
+    return moe(**block._asdict(), **options)
 
 
 def _is_empty(block: Block) -> bool:

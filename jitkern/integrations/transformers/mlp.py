@@ -16,27 +16,31 @@ Tensor = torch.Tensor
 
 
 class GatedMlp(nn.Module):
-    """Falls back on separate layers whenever someone could tell: they are hooked, wrapped, moved or sharded."""
+    """Falls back on separate layers whenever someone could tell: they are hooked, wrapped, moved or sharded.
 
-    gate_proj: Any
-    up_proj: Any
-    down_proj: Any
+    Decoding is bound by the host, so children and parameters are read from their tables, past Module.__getattr__.
+    """
+
     act_fn: Any
 
     def forward(self, x: Tensor) -> Any:
-        gate, up, activation = self.gate_proj, self.up_proj, self.act_fn
+        children: dict[str, Any] = self._modules
+        gate, up, down = children["gate_proj"], children["up_proj"], children["down_proj"]
+        activation = children.get("act_fn") or self.act_fn
         name = activation_name(activation)
         if name is None or torch.compiler.is_compiling() or _hooked(gate, up, activation) or not _joined(gate, up):
-            return self.down_proj(activation(gate(x)) * up(x))
-        tokens = x.reshape(-1, x.shape[-1])
+            return down(activation(gate(x)) * up(x))
+        if x.dim() == 1:
+            return self.forward(x[None])[0]
+        x, weight = x.contiguous(), gate._parameters["weight"]
         if type(gate) is BlockFp8Linear:
-            weight = transposed_fp8(_doubled(gate.weight), _doubled(gate.weight_scale_inv))
-            hidden = jitkern.gemm(tokens, weight, activation=name, gate="halves")
+            both: Any = transposed_fp8(_doubled(weight), _doubled(gate.weight_scale_inv))
         elif torch.is_grad_enabled():  # keeps the activation's argument, which gemm's backward would recompute
-            hidden = _Activate.apply(linear(tokens, _Join.apply(gate.weight, up.weight)), name)
+            hidden = _Activate.apply(linear(x.flatten(0, -2), _Join.apply(weight, up.weight)), name)
+            return down(hidden.unflatten(0, x.shape[:-1]))
         else:
-            hidden = jitkern.gemm(tokens, _doubled(gate.weight).mT, activation=name, gate="halves")
-        return self.down_proj(hidden.view(*x.shape[:-1], gate.out_features))
+            both = _doubled(weight).mT
+        return down(jitkern.gemm(x, both, activation=name, gate="halves"))
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
@@ -84,13 +88,14 @@ def _alike(gate: Any, up: Any) -> bool:
     kind = type(gate)
     if kind is not type(up) or not (kind is BlockFp8Linear or (kind is Linear and not (gate.fp8 or up.fp8))):
         return False
-    first, second = gate.weight, up.weight
-    plain = type(first) is type(second) is nn.Parameter and gate.bias is up.bias is None
-    return plain and (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+    gates, ups = gate._parameters, up._parameters
+    first, second = gates.get("weight"), ups.get("weight")
+    plain = type(first) is type(second) is nn.Parameter and gates.get("bias", False) is ups.get("bias", False) is None
+    return plain and first.dtype is second.dtype and first.shape == second.shape and first.device == second.device
 
 
 def _joined(gate: Any, up: Any) -> bool:
-    if not (_alike(gate, up) and _follows(gate.weight, up.weight)):
+    if not (_alike(gate, up) and _follows(gate._parameters["weight"], up._parameters["weight"])):
         return False
     return type(gate) is Linear or _follows(gate.weight_scale_inv, up.weight_scale_inv)
 
@@ -106,9 +111,10 @@ def _doubled(first: Tensor) -> Tensor:
     return first.as_strided((2 * rows, columns), (columns, 1))
 
 
-def _hooked(*modules: Any) -> bool:
-    return any(
-        each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or "forward" in vars(each)
-        for each in modules
-        if isinstance(each, nn.Module)
-    )
+def _hooked(*callables: object) -> bool:
+    for each in callables:
+        if isinstance(each, nn.Module) and (
+            each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or "forward" in each.__dict__
+        ):
+            return True
+    return False

@@ -96,10 +96,14 @@ INLINE void clear_padding(const Params& p, const Work& tile) {
 #pragma unroll 1
     for (int token = tile.padding.begin; token < tile.padding.end; token += tile.padding_step) {
         Out* const first = p.out[0] + token * (SWAPPED ? shape.out_column_stride : shape.out_row_stride);
+        // All lanes make every round: after a loop that some leave early, ptxas 13.0 did not rejoin the warp.
 #pragma unroll 1
-        for (int i = thread_index() % (128 * TEAM) * WIDTH; i < FEATURES; i += 128 * TEAM * WIDTH) {
-            if constexpr (VECTORS) store_global(reinterpret_cast<Words4*>(first + i), Words4{});
-            else store_global(first + i * (SWAPPED ? shape.out_row_stride : shape.out_column_stride), Out{});
+        for (int round = 0; round < FEATURES; round += 128 * TEAM * WIDTH) {
+            if (const int i = round + thread_index() % (128 * TEAM) * WIDTH; i < FEATURES) {
+                if constexpr (VECTORS) store_global(reinterpret_cast<Words4*>(first + i), Words4{});
+                else store_global(first + i * (SWAPPED ? shape.out_row_stride : shape.out_column_stride), Out{});
+            }
+            sync_warp();
         }
     }
 }

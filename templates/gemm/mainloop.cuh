@@ -153,6 +153,7 @@ INLINE void keep_columns(Range own, const Work& tile, Shared shared, u32 stage, 
     if (column < own.begin || column >= own.end)
 #pragma unroll 1
         for (int row = seat.warpgroup; row < both.ROWS; row += at_work) store_shared(both.at(row, column), u8(0));
+    sync_warp();
     fence_async_proxy();
     named_sync(SHARED_STEP_BARRIER + at_work - 1, 128 * at_work);
 }

@@ -112,3 +112,13 @@ def test_a_tangent_is_refused_even_by_a_warm_call(device):
         gemm(x, w)
     with forward_ad.dual_level(), pytest.raises(JitkernError, match="no forward-mode derivatives"):
         gemm(forward_ad.make_dual(x, x.clone()), w)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused_even_by_a_warm_call(device):
+    x, q = randn(16, 16, device=device), randn(1, 16, 2, 64, device=device)
+    for call, argument in ((lambda x: gemm(x, x + 1), x), (lambda q: jitkern.attention(q, q + 1, q + 2), q)):
+        for _ in range(3):
+            call(argument)
+        with pytest.raises(JitkernError, match="would not record"):
+            torch.jit.trace(call, argument)

@@ -19,7 +19,7 @@ def check_tensor(
     if not isinstance(tensor, torch.Tensor):
         raise JitkernError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if not tracing():  # else an operator sees to this when the graph runs
-        if torch.jit.is_tracing():  # sizes are then tensors, so no memo spares a call this check
+        if torch._C._is_tracing():  # sizes are then tensors, so no memo spares a call this check
             raise JitkernError(f"torch.jit.trace would not record the kernel that reads {name}; use torch.export")
         wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if wraps_others or tensor.layout != torch.strided or tensor.is_nested:

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import transformers
+from transformers.masking_utils import create_causal_mask
 
 import jitkern
 from jitkern import JitkernError
@@ -130,12 +131,30 @@ def test_steps_of_decoding_go_to_the_decode_kernel(monkeypatch):
         ("llama", {}, {"position_bias": torch.zeros(1)}, "does not support position_bias"),
         ("llama", {"attention_dropout": 0.1}, {}, "has no dropout, got 0.1"),
         ("gemma2", {}, {"attention_mask": GAPS}, "cannot slide a window"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, {}, "but the model adds or_masks"),
     ],
 )
 def test_what_cannot_be_served_is_refused(family, changes, arguments, message):
     with pytest.raises(JitkernError, match=message):
         with_attention(eager_model(family, **changes)).train()(tokens(3, 12), **arguments)
+
+
+def test_a_mask_function_of_the_models_own_is_refused():
+    config, embeddings = with_attention(eager_model("llama")).config, torch.zeros(3, 12, 8)
+    with pytest.raises(JitkernError, match="but the model adds or_masks"):
+        create_causal_mask(
+            config, embeddings, None, past_key_values=None, or_mask_function=lambda *indices: indices[3] == 0
+        )
+
+
+def test_bidirectional_gemma_is_right_or_refused():
+    """transformers 5.17 builds its mask from functions of its own, and later versions from the common ones."""
+    models, ids = pair("gemma3_text", use_bidirectional_attention=True), tokens(3, 12)
+    try:
+        logits = [model(ids, use_cache=False).logits for model in models]
+    except JitkernError as error:
+        assert "but the model adds or_masks" in str(error)
+    else:
+        assert_same(*logits)
 
 
 def test_a_pretrained_encoder(device):

@@ -1,5 +1,6 @@
 """Reads which keys a query sees from the mask function that transformers composes."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ _ALL_OF = masking_utils.and_masks().__code__
 _WINDOW = masking_utils.sliding_window_overlay(1).__code__
 _TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 _PACKED = masking_utils.packed_sequence_mask_function(torch.empty(0, device="meta")).__code__
+
+# Newer versions count positions from each packed sequence's start. That changes no distance, so no window and no order.
+_REMAPPED = "remap_positions_for_packed_sequence."
 
 
 class Pattern(NamedTuple):
@@ -63,6 +67,8 @@ def _terms(function: MaskFunction) -> Iterator[MaskFunction]:
     if getattr(function, "__code__", None) is _ALL_OF:
         for part in _captured(function):
             yield from _terms(part)
+    elif getattr(function, "__qualname__", "").startswith(_REMAPPED):
+        yield from _terms(inspect.getclosurevars(function).nonlocals["mask_function"])
     else:
         yield function
 

@@ -22,7 +22,7 @@ from jitkern.reference import gemm as reference
 from jitkern.runtime.arguments import check_tensor
 from jitkern.runtime.checks import check_offsets, check_range
 from jitkern.runtime.device import resolve
-from jitkern.runtime.integers import ceil_div, check_limit
+from jitkern.runtime.integers import ceil_div, check_limit, power_of_two_above
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.plan import PLANNERS, Plan
 from jitkern.runtime.record import record
@@ -276,7 +276,7 @@ def _validate(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, option
         load = Load(m, n, rounded(ceil_div(k, groups or 1)), groups)
     else:
         # Few spans reach few groups. In powers of two, so that warm-up has few counts to try.
-        active = min(groups, 1 << (entries - 1).bit_length()) if grouping == Grouping.spans else groups
+        active = min(groups, power_of_two_above(entries)) if grouping == Grouping.spans else groups
         typical = ceil_div(m, active or 1) if along_m else m
         each = typical if expected_rows is None or grouping == Grouping.batch else min(expected_rows, m)
         load = Load(rounded(each), n, max(k, 1), active)

@@ -43,9 +43,7 @@ class Listing(NamedTuple):
                 alike[problem.traits].append(position)
         launches, configs = [], []
         for traits, positions in alike.items():
-            sizes = zip(*(self.problems[position].load[:3] for position in positions), strict=True)
-            m, n, k = (rounded(ceil_div(sum(size), len(positions))) for size in sizes)
-            configs.append(choose(traits, Load(m, n, k, min(len(positions), LIST_CAPACITY)), target))
+            configs.append(choose(traits, list_load([self.problems[i] for i in positions]), target))
             positions.sort(key=lambda position: -self.problems[position].k)  # long tiles first
             count = ceil_div(len(positions), LIST_CAPACITY)
             for share in (positions[first::count] for first in range(count)):
@@ -54,6 +52,13 @@ class Listing(NamedTuple):
         return Plan(
             "grouped_gemm", f"a list of {len(self.problems)}", config, tuple(launches), workspace_for(self.copies)
         )
+
+
+def list_load(problems: Sequence[Problem]) -> Load:
+    """What the cost model sees of problems that share a kernel."""
+    sizes = zip(*(problem.load[:3] for problem in problems), strict=True)
+    m, n, k = (rounded(ceil_div(sum(size), len(problems))) for size in sizes)
+    return Load(m, n, k, min(len(problems), LIST_CAPACITY))
 
 
 def listed_gemm(a: Sequence[Matrix], b: Any, out: Any, accumulate: bool, out_dtype: torch.dtype | None) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from jitkern.fp8 import SCALE_BLOCK
 from jitkern.quantize.problem import Problem
-from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.integers import ceil_div, power_of_two_above
 from jitkern.runtime.kernel import Constant, Kernel
 from jitkern.runtime.launch import Launch
 from jitkern.runtime.parameters import Float32, Int32, Int64, Parameters
@@ -159,7 +159,7 @@ def as_matrices(problem: Problem) -> tuple[int, Matrices, bool]:
 
 
 def _threads_to_span(k: int) -> int:
-    return max(1 << (ceil_div(k, PIECE) - 1).bit_length(), 16)
+    return max(power_of_two_above(ceil_div(k, PIECE)), 16)
 
 
 def _folds(k: int) -> bool:

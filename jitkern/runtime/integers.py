@@ -14,6 +14,10 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
 def check_limit(what: str, value: int, limit: int) -> int:
     if value > limit:
         raise JitkernError(f"{what} is {value:,}, past the limit of {limit:,}")

@@ -1,5 +1,5 @@
 """Calls as lines of text, such as `gemm n=4096 k=7168 dtype=fp8`: in records, tuned choices and commands."""
 
-from jitkern.shapes import activate, attention, moe, product, quantize
+from jitkern.shapes import activate, attention, describe_product, moe, product, quantize
 
-__all__ = ["activate", "attention", "moe", "product", "quantize"]
+__all__ = ["activate", "attention", "describe_product", "moe", "product", "quantize"]

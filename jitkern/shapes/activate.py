@@ -7,30 +7,22 @@ from typing import Any, Literal, Self
 
 from jitkern.activate import Variant, activate, activate_backward
 from jitkern.runtime.record import DESCRIBERS
-from jitkern.shapes.shape import Shape
+from jitkern.shapes.shape import ByRows, Shape
 from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, FloatType, Tensors
 
 _WIDTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Activate(Shape):
+class Activate(ByRows):
     """Into [m, n]. Kernels depend only on whether 8 divides n."""
 
     operation = "activate"
 
-    m: int | None = None
     n: int = _WIDTH
     dtype: Literal["bf16", "fp16"] = "bf16"
     activation: Literal["none", "relu", "gelu", "gelu_tanh", "silu", "clamped_silu"] = "none"
     gate: Literal["none", "halves", "interleaved"] = "none"
-
-    @property
-    def tokens(self) -> int | None:
-        return self.m
-
-    def with_tokens(self, tokens: int | None) -> Self:
-        return replace(self, m=tokens)
 
     def variations(self, most_tokens: int) -> Iterator[Self]:
         yield replace(self, m=most_tokens)

@@ -18,12 +18,12 @@ from jitkern.attention.paged_problem import LATENT_DIMS, PagedProblem
 from jitkern.attention.problem import Problem
 from jitkern.attention.softmax import Score
 from jitkern.runtime.device import resolve
-from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.integers import ceil_div, power_of_two_above
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.record import DESCRIBERS
 from jitkern.runtime.selection import force
 from jitkern.runtime.settings import overridden, settings
-from jitkern.shapes.shape import MOST, Shape, ladder, power_of_two_above
+from jitkern.shapes.shape import MOST, Shape, ladder
 from jitkern.shapes.tensors import DTYPE_NAMES, META, FloatType, Tensors
 
 _KEY_COUNTS = (16, 2048, 2**17)

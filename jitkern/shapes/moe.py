@@ -12,25 +12,24 @@ from jitkern.gemm.operands import Matrix
 from jitkern.moe.api import Block, Options, moe
 from jitkern.moe.combine import plan_combine
 from jitkern.moe.spread import plan_spread
-from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.integers import ceil_div, power_of_two_above
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.record import DESCRIBERS
 from jitkern.shapes.activate import Activate, ActivateBackward
 from jitkern.shapes.product import GateName, Gemm, GroupedGemm, buckets
 from jitkern.shapes.quantize import BLOCKS
-from jitkern.shapes.shape import Shape, power_of_two_above
+from jitkern.shapes.shape import ByRows, Shape
 from jitkern.shapes.tensors import DTYPE_NAMES, META, FloatType, Tensors
 
 _SCALES = {"128x128": "128x128", "column": "row", "tensor": "tensor"}  # of a weight, and of its transpose
 
 
 @dataclass(frozen=True, kw_only=True)
-class Moe(Shape):
+class Moe(ByRows):
     """x [m, hidden], of whose tokens each goes to `top` of the `experts`. `layout` is that of both products."""
 
     operation = "moe"
 
-    m: int | None = None
     hidden: int
     width: int
     experts: int
@@ -45,13 +44,6 @@ class Moe(Shape):
     down_bias: FloatType | None = None
     ids: Literal["int32", "int64"] = "int64"
     shares: FloatType | None = None  # the type of expert_weights, if it is not `dtype`
-
-    @property
-    def tokens(self) -> int | None:
-        return self.m
-
-    def with_tokens(self, tokens: int | None) -> Self:
-        return replace(self, m=tokens)
 
     def variations(self, most_tokens: int) -> Iterator[Self]:
         """The products are chosen by how many experts may have rows, in powers of two, and by their mean rows."""

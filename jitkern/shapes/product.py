@@ -1,6 +1,5 @@
 """The shapes `gemm` and `grouped_gemm`."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,23 +17,19 @@ from jitkern.gemm.dense import gemm
 from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.grouped import grouped_gemm
 from jitkern.gemm.launch import LIST_CAPACITY
-from jitkern.gemm.lists import validate_list
+from jitkern.gemm.lists import list_load, validate_list
 from jitkern.gemm.operands import Matrix
-from jitkern.gemm.problem import Activation, Gate, Grouping, Load, Order, Problem, Traits
+from jitkern.gemm.problem import Load, Problem, Traits
 from jitkern.runtime.integers import ceil_div, round_up
-from jitkern.runtime.record import DESCRIBERS
-from jitkern.runtime.tuned import SUBJECTS
 from jitkern.shapes.activate import Activate, ActivateBackward
 from jitkern.shapes.quantize import BLOCKS, BlockName, Quantize, QuantizeBothWays
 from jitkern.shapes.shape import Shape
-from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, META, FloatType, Tensors
+from jitkern.shapes.tensors import DTYPES, META, FloatType, Tensors
 
 ActivationName = Literal["relu", "gelu", "gelu_tanh", "silu", "clamped_silu"]
 GateName = Literal["halves", "interleaved"]
 
 _B_BLOCKS = {"128x128": "128x128", "128x1": "1x128", "column": "row", "tensor": "tensor"}  # of b, and of b.mT
-_ORDERS: dict[Order, Any] = {Order.row_major: "rows", Order.column_major: "columns", Order.strided: "strided"}
-_FORMS: dict[Grouping, Any] = {grouping: grouping.name for grouping in Grouping} | {Grouping.depth: "k_offsets"}
 _SECTION = 128  # DeepGEMM's layout pads each group to this many rows
 
 
@@ -179,7 +174,7 @@ class Product(Shape):
     def _out(self, tensors: Tensors, *shape: int) -> Any:
         if self.quantizes:
             return None
-        make = partial(tensors.normal if self.accumulate else tensors.poisoned, self.out or _usual_out(self.dtype))
+        make = partial(tensors.normal if self.accumulate else tensors.poisoned, self.out or usual_out(self.dtype))
         if self.out_layout == "strided":
             return make(*shape, 2)[..., 0]
         return make(*shape) if self.out_layout == "rows" else make(*_swapped(shape)).mT
@@ -273,7 +268,7 @@ class GroupedGemm(Product):
             return super().ranked_on()
         call = self.call(META)
         problems = validate_list(call.args[0], call.args[1], call.keywords["out"], self.accumulate, None).problems
-        return problems[0].traits, _list_load(problems)
+        return problems[0].traits, list_load(problems)
 
     def call(self, tensors: Tensors) -> partial[Any]:
         m, n, k, groups, columns = self.m or 1, self.n, self.k or 0, self.groups, self.b_columns
@@ -332,71 +327,5 @@ def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-2], shape[-1], shape[-2])
 
 
-def _usual_out(dtype: str) -> str:
+def usual_out(dtype: str) -> str:
     return "bf16" if DTYPES[dtype].itemsize == 1 else dtype
-
-
-def _fields(traits: Traits, load: Load, along_k: bool) -> dict[str, Any]:
-    dtype, b_dtype, out = (DTYPE_NAMES[dtype] for dtype in (traits.a.dtype, traits.b.dtype, traits.out_dtype))
-    return {
-        "m": load.m,
-        "n": load.n,
-        "k": load.k,
-        "dtype": dtype,
-        "b_dtype": None if b_dtype == dtype else b_dtype,
-        "layout": "nt"[traits.a.mn_major] + "tn"[traits.b.mn_major],
-        "a_scales": "128x128" if traits.a.granule > 1 else "1x128",
-        "b_scales": "128x128" if traits.b.granule != 1 else "128x1" if along_k else "column",
-        "out": None if out == _usual_out(dtype) else out,
-        "out_layout": _ORDERS[traits.order],
-        "accumulate": traits.accumulate,
-        "bias": DTYPE_NAMES[traits.bias_dtype] if traits.bias_dtype else None,
-        "activation": None if traits.activation == Activation.none else traits.activation.name,
-        "gate": None if traits.gate == Gate.none else traits.gate.name,
-    }
-
-
-def _gemm(traits: Traits, load: Load) -> Gemm:
-    # A batched b fixes no size, except n for a gate or an FP8 output.
-    fixes_n = load.groups > 1 and (traits.parts > 1 or traits.quantized)
-    batched_b = not (traits.m or traits.k) and (fixes_n or not traits.n)
-    sizes = load if batched_b or traits.m else load._replace(k=traits.k)
-    return Gemm(**_fields(traits, sizes, bool(traits.m)), batch=load.groups, batched_b=batched_b)
-
-
-def _grouped_gemm(traits: Traits, load: Load) -> GroupedGemm:
-    along_k = traits.grouping in (Grouping.depth, Grouping.list)
-    form = _FORMS[traits.grouping]
-    return GroupedGemm(**_fields(traits, load, along_k), groups=load.groups, form=form, gathered=traits.gathered)
-
-
-def _describe(operation: str, problem: Problem) -> Iterator[Shape]:
-    if problem.m and problem.n and problem.load.groups:
-        shape: Any = SUBJECTS[operation](problem.traits, problem.load)
-        if problem.traits.grouping == Grouping.spans:  # a later call may have spans for more of b's groups
-            shape = replace(shape, groups=problem.b.batches)
-        yield shape
-        if shape.out_layout == "strided" and problem.out[0] == 1:  # at other counts, TMA can write the columns
-            yield replace(shape, out_layout="columns")
-
-
-def _describe_lists(problems: Sequence[Problem]) -> Iterator[Shape]:
-    alike = defaultdict(list)
-    for problem in problems:
-        if problem.m and problem.n:
-            alike[problem.traits].append(problem)
-    for traits, group in alike.items():
-        load = _list_load(group)
-        shape = _grouped_gemm(traits, load)
-        by_column = traits.b.granule == 1 and load.k > SCALE_BLOCK and not any(each.b.scales[1] for each in group)
-        yield replace(shape, b_scales="column") if by_column else shape
-
-
-def _list_load(problems: Sequence[Problem]) -> Load:
-    sizes = zip(*(problem.load[:3] for problem in problems), strict=True)
-    m, n, k = (rounded(ceil_div(sum(size), len(problems))) for size in sizes)
-    return Load(m, n, k, min(len(problems), LIST_CAPACITY))
-
-
-SUBJECTS.update(gemm=_gemm, grouped_gemm=_grouped_gemm)
-DESCRIBERS.update({name: partial(_describe, name) for name in ("gemm", "grouped_gemm")}, lists=_describe_lists)

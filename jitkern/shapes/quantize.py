@@ -12,7 +12,7 @@ from jitkern.quantize.both_ways import BothWays, quantize_both_ways
 from jitkern.quantize.planner import as_matrices
 from jitkern.quantize.problem import Problem
 from jitkern.runtime.record import DESCRIBERS
-from jitkern.shapes.shape import Shape
+from jitkern.shapes.shape import ByRows, Shape
 from jitkern.shapes.tensors import DTYPE_NAMES, DTYPES, FloatType, Tensors
 
 BlockName = Literal["1x128", "128x128", "row", "tensor"]
@@ -27,12 +27,11 @@ _BLOCK_NAMES = {frozenset(block): name for name, block in BLOCKS.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quantize(Shape):
+class Quantize(ByRows):
     """Of x [m, k]. Blocks of 128x1 and columns are 1x128 and rows of a `transposed` x."""
 
     operation = "quantize"
 
-    m: int | None = None
     k: int | None = None
     dtype: Literal["bf16", "fp16", "fp32", "fp8", "e5m2"] = "bf16"
     to: Literal["fp8", "e5m2"] = "fp8"
@@ -45,13 +44,6 @@ class Quantize(Shape):
     def __post_init__(self) -> None:
         if self.block == "row" and not self.transposed and self.k is None:
             raise JitkernError("quantize with block=row needs k=")
-
-    @property
-    def tokens(self) -> int | None:
-        return self.m
-
-    def with_tokens(self, tokens: int | None) -> Self:
-        return replace(self, m=tokens)
 
     def variations(self, most_tokens: int) -> Iterator[Self]:
         return (replace(self, m=m, batch=batch) for m in (1, max(most_tokens, 2)) for batch in sorted({1, self.batch}))
@@ -70,22 +62,14 @@ class Quantize(Shape):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeBothWays(Shape):
+class QuantizeBothWays(ByRows):
     """Of x [m, k], whose rows may lie in groups."""
 
     operation = "quantize_both_ways"
 
-    m: int | None = None
     k: int = 8 * SCALE_BLOCK
     dtype: FloatType = "bf16"
     groups: int | None = None
-
-    @property
-    def tokens(self) -> int | None:
-        return self.m
-
-    def with_tokens(self, tokens: int | None) -> Self:
-        return replace(self, m=tokens)
 
     def variations(self, most_tokens: int) -> Iterator[Self]:
         yield replace(self, m=most_tokens)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import partial
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
@@ -80,6 +80,20 @@ class Shape:
         return " ".join([self.operation, *(f"{name}={spell(getattr(self, name))}" for name in given)])
 
 
+@dataclass(frozen=True, kw_only=True)
+class ByRows(Shape):
+    """A shape whose tokens are its `m` rows."""
+
+    m: int | None = None
+
+    @property
+    def tokens(self) -> int | None:
+        return self.m
+
+    def with_tokens(self, tokens: int | None) -> Self:
+        return replace(self, m=tokens)
+
+
 def parse(text: str) -> Shape:
     operation, *items = re.sub(r" ?= ?", "=", " ".join(text.lower().split())).split() or [""]
     if operation not in KINDS:
@@ -103,10 +117,6 @@ def parse(text: str) -> Shape:
 def ladder(most: int) -> list[int]:
     """1, 2, 3, 4, 6, 8, 12 and so on, and `most`."""
     return sorted({min(step << octave >> 1, most) for octave in range(most.bit_length() + 1) for step in (2, 3)})
-
-
-def power_of_two_above(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def _value(name: str, text: str | None, annotation: Any) -> Any:

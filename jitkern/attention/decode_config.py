@@ -20,6 +20,8 @@ _CONTROL_BYTES = 1792
 _MAX_TILES = 4
 _MAX_SPECULATED = 4
 
+_FEW_LATENT_ROWS = 16
+
 _CLUSTERS = (8, 4, 2)
 
 # Fitted on an H100: DRAM's bytes in a µs, the µs that one launch saves, and a cluster's µs for a key in one warp and
@@ -47,7 +49,7 @@ class DecodeConfig:
         return self.block_n * sum(round_up(dim * variant.staged_dtype.itemsize, 128) for dim in dims)
 
     def exchange_bytes(self, variant: PagedVariant) -> int:
-        return 4096 if variant.latent else self.warps * _sums_bytes(variant)
+        return 1024 * (self.stages + 2) if variant.latent else self.warps * _sums_bytes(variant)
 
     def shared_bytes(self, variant: PagedVariant) -> int:
         query, ring = round_up(2 * variant.dim, 128), self.stages * self.stage_bytes(variant)
@@ -73,7 +75,7 @@ def _holds_queries(variant: PagedVariant) -> bool:
 def legal_configs(variant: PagedVariant) -> list[DecodeConfig]:
     """The one enumerator, best first. Three stages of 32 KB keep DRAM busy, and more gain nothing."""
     if variant.latent:
-        return [DecodeConfig(8, 64, 2)]
+        return [DecodeConfig(8, 64, 2)] if variant.narrow else [DecodeConfig(8, 64, 2), DecodeConfig(8, 32, 3)]
     # A thread holds a quarter of `dim` and half of `v_dim`, and has 208 registers among eight consumer warps.
     warps = (8, 4) if variant.dim + 2 * variant.v_dim <= 384 else (4,)
     teams = [DecodeConfig(*fields) for fields in product(warps, (128, 64, 32), (2, 3, 4))]
@@ -92,6 +94,9 @@ def legal_configs(variant: PagedVariant) -> list[DecodeConfig]:
 
 
 def choose_decode(problem: PagedProblem, target: Target) -> DecodeConfig:
+    if problem.variant.latent:  # short steps start and end sooner, but with many rows they cost the tensor cores more
+        few = problem.q_rows * problem.variant.group <= _FEW_LATENT_ROWS * (problem.sequences if problem.packed else 1)
+        return target.selection.narrow(legal_configs(problem.variant))[-1 if few else 0]
     # Four warps leave registers for the merge to start early, which saves 1 µs. Eight are faster on many rows.
     warps = 8 if typical_rows(problem) > 16 * problem.variant.cache_dtype.itemsize else 4
     configs = shortlist(problem.variant, warps, problem.sequences > 0, target.selection)

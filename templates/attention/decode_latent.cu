@@ -21,7 +21,7 @@ template <bool LEADS> INLINE void meet() {
 // What a thread of the first warpgroup hands to its twin in the second. The weights take the place of the keys' last
 // panel, which is not part of the values. Factors have a place for each stage, and two for those that end a tile.
 struct Handover {
-    static_assert(STAGES == 2 && 4 * 128 * sizeof(Float2) == EXCHANGE_BYTES);
+    static_assert((STAGES + 2) * 128 * sizeof(Float2) == EXCHANGE_BYTES);
 
     Shared shared;
     u32 thread = u32(thread_index()) % 128;

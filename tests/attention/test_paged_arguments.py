@@ -191,6 +191,7 @@ def test_gathered_keys_take_a_bounded_workspace():
         {"tokens": 24},
         {"tokens": 24, "dim": 64},
         {"heads": 128, "kv_heads": 1, "dim": 576},
+        {"heads": 16, "kv_heads": 1, "dim": 576},
         {"heads": 16, "kv_heads": 1, "dim": 576, "cache_dtype": E4M3},
     ],
     ids=str,

@@ -196,7 +196,9 @@ KERNEL(Params, params) {
         fence_barrier_init();
     } else if (warp == 1 && elect_one()) {
         prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
+        if (!CACHED && params.keys.offsets) prefetch_keys(params);
     }
+    params.queries.prefetch(params.shape.sequences), params.keys.prefetch(params.shape.sequences);
     if constexpr (CLUSTER > 1) sync_cluster();
     else sync_block();
     wait_for_previous_kernel();

@@ -10,6 +10,19 @@ struct Keys {
     }
 };
 
+// For one thread. DRAM would be idle while the first packed tiles are found, and in a small call these are their keys.
+INLINE void prefetch_keys(const Params& params) {
+    const u32 kv_heads = u32(params.shape.heads) / params.shape.group, head = block_index() % kv_heads;
+    const int row = block_index() / kv_heads * BLOCK_N, rows = params.shape.k_rows - row;
+    const auto prefetch = [&](int panels, const TensorMap& map, const Strides& strides) {
+#pragma unroll 1
+        for (int panel = 0; panel < panels; ++panel)
+            tma_prefetch(map, Rows(strides, 0, row, head, rows).at(panel * 64, 0));
+    };
+    if (rows <= 0) return;
+    prefetch(KTile::PANELS, params.k_map, params.k_strides), prefetch(VTile::PANELS, params.v_map, params.v_strides);
+}
+
 INLINE void find_work(const Params& params, Shared shared) {
     const Keys keys{params};
     Schedule<WORK_TOKENS, PACK, Keys> schedule{params.shape, params.queries, keys, params.band};

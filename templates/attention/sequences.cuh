@@ -10,6 +10,12 @@ struct Span { int begin, first, last, end; };
 struct Sequences {
     const int *offsets, *lengths, *starts;
 
+    // For a whole block, ahead of the wait for the previous kernel.
+    INLINE void prefetch(int count) const {
+        const int first = thread_index() * (LINE_BYTES / 4);
+        if (offsets && first <= count) prefetch_global(offsets + first);
+    }
+
     // With offsets, sequences -1 and `count` stand for the rows before the first offset and after the last.
     INLINE Span span(int sequence, int count, int rows) const {
         Span span{0, 0, rows, rows};

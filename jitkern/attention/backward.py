@@ -1,8 +1,8 @@
-"""From a backward problem to its two launches and its workspace."""
+"""From a backward problem to its launches and its workspace."""
 
 from dataclasses import replace
 from functools import cache, lru_cache
-from math import prod
+from math import log, prod
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from jitkern.runtime.device import Target
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit, round_up
 from jitkern.runtime.kernel import Constant, Kernel
 from jitkern.runtime.launch import Launch
-from jitkern.runtime.parameters import Int32, Int64, Parameters
+from jitkern.runtime.parameters import Float32, Int32, Int64, Parameters
 from jitkern.runtime.plan import Plan
 from jitkern.runtime.settings import logger
 from jitkern.runtime.tensor_map import TensorMap
@@ -25,20 +25,22 @@ from jitkern.runtime.wgmma import Wgmma
 from jitkern.runtime.workspace import Workspace
 
 # A call's addresses, in the order that its launches take them. NULL is for the starts that queries never have.
-Q, K, V, DOUT, OUT, LSE, DLSE, DQ, DK, DV, DELTA, REGIONS, LOTS, COUNTERS, SUMS, SHARES, NULL = range(17)
-CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, K_LENGTHS, K_STARTS = range(17, 22)
-SCRATCH = ("delta", "regions", "lots", "counters", "sums", "shares")
+Q, K, V, DOUT, OUT, LSE, DLSE, DQ, DK, DV, DELTA, REGIONS, LOTS, LABELS, COUNTERS, SUMS, SHARES, NULL = range(18)
+CU_SEQLENS_Q, CU_SEQLENS_K, Q_LENGTHS, K_LENGTHS, K_STARTS = range(18, 23)
+SCRATCH = ("delta", "regions", "lots", "labels", "counters", "sums", "shares")
 
 _MAP_SLOTS = (Q, K, V, DOUT, DQ, DK, DV)
-_POINTER_SLOTS = (DQ, DK, DV, LSE, DELTA, REGIONS, LOTS, COUNTERS, SUMS, SHARES)
+_POINTER_SLOTS = (DQ, DK, DV, LSE, DELTA, REGIONS, LOTS, COUNTERS, SUMS, LABELS, SHARES)
 _BOUND_SLOTS = (CU_SEQLENS_Q, Q_LENGTHS, NULL, CU_SEQLENS_K, K_LENGTHS, K_STARTS)
-_PREPARE_SLOTS = (OUT, DOUT, DLSE, DELTA, REGIONS, LOTS, COUNTERS, DQ, DK, DV, *_BOUND_SLOTS)
+_PREPARE_SLOTS = (OUT, DOUT, DLSE, DELTA, REGIONS, LOTS, LABELS, COUNTERS, DQ, DK, DV, *_BOUND_SLOTS)
+_JOIN_SLOTS = (DK, DV, LABELS, SHARES)
 
-# These mirror region.cuh and backward_prepare.cu.
-_REGION_BYTES = _LOT_BYTES = 32
+# These mirror region.cuh, backward_shares.cuh and backward_prepare.cu.
+_REGION_BYTES = _LOT_BYTES = _LABEL_BYTES = 32
 _SORTED_RUN = 1024
 
 _PREPARE_THREADS, _MOST_PREPARE_BLOCKS = 256, 2**20
+_JOIN_THREADS = 1024
 
 
 class Sizes(NamedTuple):
@@ -56,10 +58,12 @@ class Extents(NamedTuple):
     """Mirrors backward_prepare.cu."""
 
     counters: Int64
+    label_words: Int64
     dq_words: Int64
     dk_words: Int64
     dv_words: Int64
     clearing: Int32
+    early: Int32
 
 
 class Places(NamedTuple):
@@ -69,8 +73,17 @@ class Places(NamedTuple):
     arrivals: Int64
 
 
+class Joining(NamedTuple):
+    """Mirrors backward_join.cu."""
+
+    shares: Int32
+    gapless: Int32
+    scale: Float32
+
+
 _PARAMETERS = Parameters(len(_MAP_SLOTS), len(_POINTER_SLOTS), (*[Strides] * 7, Places, Order, Sizes, Scaling))
 _PREPARE_PARAMETERS = Parameters(0, len(_PREPARE_SLOTS), (Strides, Strides, Band, Extents, Sizes, Dealing))
+_JOIN_PARAMETERS = Parameters(0, len(_JOIN_SLOTS), (Strides, Strides, Joining))
 
 
 def gradient_shapes(problem: Problem) -> list[tuple[int, ...]]:
@@ -91,11 +104,13 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
     # Each sequence may end in a partial strip. A tile that sees one block of keys needs no sums.
     strips = problem.tokens * config.pack // STRIP_ROWS + problem.sequences + 1
     summed = strips * problem.heads // config.pack if problem.k_rows > config.block_n else 0
-    counters = 1 + summed + dealing.shares
+    labels = dealing.shares * order.joins_later
+    counters = 1 + summed + dealing.shares - labels
     regions = {
         "delta": 4 * problem.tokens * problem.heads,
         "regions": _REGION_BYTES * problem.sequences,
         "lots": _LOT_BYTES * order.lots,
+        "labels": _LABEL_BYTES * labels,
         "counters": 4 * counters,
         "sums": 4 * summed * STRIP_ROWS * config.columns(variant)[0],
         "shares": dealing.shares * config.share_bytes(variant),
@@ -106,9 +121,10 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
     shapes, size = gradient_shapes(problem), variant.dtype.itemsize
     dq, dk, dv = [Strides(prod(shape[-3:]) * size, prod(shape[-2:]) * size, shape[-1] * size) for shape in shapes]
 
-    prepare = _prepare_kernel(element_type(variant.dtype), size // 2, round_up(variant.v_dim, 8))
+    prepare = _prepare_kernel(element_type(variant.dtype), size // 2, round_up(variant.v_dim, 8), config.block_n)
     sorting, clearing, summing = _prepare_blocks(problem, target.sms)
-    extents = Extents(counters, dq.row // 16, dk.row // 16, dv.row // 16, clearing)
+    words = regions["labels"] // 4, dq.row // 16, dk.row // 16, dv.row // 16
+    extents = Extents(counters, *words, clearing, prepare.resident_blocks * target.sms)
     arguments = (out, dout, problem.band, extents, sizes, dealing)
     launches = [Launch(prepare, sorting + clearing + summing, _PREPARE_SLOTS, (), arguments)]
     if pieces:
@@ -116,6 +132,10 @@ def plan_backward(problem: Problem, strides: tuple[Strides, ...], deterministic:
         kernel, maps = _length_free(variant, replace(config, splits=1), *[each[1:] for each in operands])
         records = (*operands, Places(strips, 1 + summed), order, sizes, problem.scaling)
         launches.append(Launch(kernel, min(pieces, target.sms), _MAP_SLOTS + _POINTER_SLOTS, maps, records))
+    if labels:
+        join = _join_kernel(variant.dtype, shapes[1][-1], config.share_bytes(variant))
+        joining = Joining(labels, problem.packed, problem.scaling.inner * problem.scaling.exponent * log(2))
+        launches.append(Launch(join, min(labels, target.sms), _JOIN_SLOTS, (), (dk, dv, joining)))
     return Plan("attention_backward", problem, config, tuple(launches), Workspace(regions))
 
 
@@ -181,14 +201,26 @@ def _prepare_rows(v_dim: int) -> int:
 
 
 @cache
-def _prepare_kernel(element: torch.dtype, parts: int, v_dim: int) -> Kernel:
-    constants: dict[str, Constant] = {"Element": element, "PARTS": parts, "V_DIM": v_dim, "ROWS": _prepare_rows(v_dim)}
+def _prepare_kernel(element: torch.dtype, parts: int, v_dim: int, block_n: int) -> Kernel:
+    constants: dict[str, Constant] = {
+        "Element": element,
+        "PARTS": parts,
+        "V_DIM": v_dim,
+        "BLOCK_N": block_n,
+        "ROWS": _prepare_rows(v_dim),
+    }
     return Kernel(
         "attention_backward_prepare",
         "attention/backward_prepare.cu",
         constants,
         _PREPARE_PARAMETERS,
         _PREPARE_THREADS,
-        shared_bytes=4 * (_SORTED_RUN + _PREPARE_THREADS) + LEADERS * _REGION_BYTES,
+        shared_bytes=4 * _SORTED_RUN + LEADERS * _REGION_BYTES + 8 * _PREPARE_THREADS // 32,
         resident_blocks=4 // parts,
     )
+
+
+@cache
+def _join_kernel(dtype: torch.dtype, dim: int, share_bytes: int) -> Kernel:
+    constants: dict[str, Constant] = {"Element": dtype, "DIM": dim, "SHARE_BYTES": share_bytes}
+    return Kernel("attention_backward_join", "attention/backward_join.cu", constants, _JOIN_PARAMETERS, _JOIN_THREADS)

@@ -23,7 +23,14 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 MOST_SHARES = 5
 
 # In steps: what it takes to open and close a block of keys, to store a share, and to add one.
-BLOCK_STEPS, _STORE_STEPS, ADD_STEPS = 3.5, 3.0, 1.2
+_BLOCK_STEPS, _STORE_STEPS, ADD_STEPS = 3.5, 3.0, 1.2
+
+# From this many splits on, a launch of its own adds the shares. It takes these steps to start, and as many for each
+# share of an SM. Where every split stores a share at the same time, that takes longer.
+_JOINED_SPLITS, _JOIN_STEPS, _CROWDED_STORE_STEPS = 5, 1.2, 5.0
+
+# Packed sequences are likely to be split that far if they have at most this many blocks of keys for each SM.
+_JOINED_BLOCKS = 0.48
 
 # With this many blocks of keys for each SM, splits gain nothing.
 _MANY_BLOCKS = 32
@@ -110,6 +117,14 @@ def unsplit_units(problem: Problem, config: Config, sms: int) -> int:
     return problem.sequences * problem.kv_heads * blocks // sms * sms // blocks
 
 
+def joins_later(problem: Problem, config: Config, sms: int) -> bool:
+    """Whether blocks are split so many ways that a launch of its own adds their shares sooner than the last split."""
+    if config.family != "narrow" or config.splits < _JOINED_SPLITS:
+        return False
+    blocks = (problem.k_rows / config.block_n + problem.sequences / 2) * problem.kv_heads
+    return not problem.packed or blocks <= _JOINED_BLOCKS * sms
+
+
 def _widest(problem: Problem, config: Config) -> int:
     """The most queries that see one block of keys."""
     return max(min(problem.q_rows, problem.band.upper - problem.band.lower + config.block_n), 0)
@@ -130,12 +145,15 @@ def _steps(problem: Problem, config: Config, unsplit: int, split: int, sms: int)
     """Until the last thread block is done with a batch that has these blocks of keys."""
     splits, widest = config.splits, _widest(problem, config)
     longest = widest * problem.group / config.block_m
-    overhead = BLOCK_STEPS + (_STORE_STEPS + ADD_STEPS) * (splits - 1) / splits
-    piece, adding = ceil(longest / splits) + overhead, ADD_STEPS * (splits - 1)
+    if joins_later(problem, config, sms):
+        overhead, adding = _BLOCK_STEPS + _CROWDED_STORE_STEPS, _JOIN_STEPS * (1 + split * splits / sms)
+    else:
+        overhead, adding = _BLOCK_STEPS + (_STORE_STEPS + ADD_STEPS) * (splits - 1) / splits, ADD_STEPS * (splits - 1)
+    piece = ceil(longest / splits) + overhead
     if _tapers(problem, config):
         usual = longest * (1 - min(widest / problem.k_rows, 1) / 2)
         return max(split * (usual + splits * overhead) / sms, piece) + adding
     # The pieces start on the SMs that the last wave of whole blocks leaves idle.
-    whole = longest + BLOCK_STEPS
+    whole = longest + _BLOCK_STEPS
     left = max(split * splits - -unsplit % sms * (whole // piece), 0)
     return ceil_div(unsplit, sms) * whole + ceil(left / sms) * piece + adding

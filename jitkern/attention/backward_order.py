@@ -3,7 +3,7 @@
 from math import isqrt
 from typing import NamedTuple
 
-from jitkern.attention.backward_config import ADD_STEPS, BLOCK_STEPS, MOST_SHARES, Config, unsplit_units
+from jitkern.attention.backward_config import ADD_STEPS, MOST_SHARES, Config, joins_later, unsplit_units
 from jitkern.attention.problem import Problem
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit
 from jitkern.runtime.parameters import Float32, Int32
@@ -26,20 +26,21 @@ _LONG_KEYS = 3072
 # A batch of at most this many pieces for each SM, of at least this many keys, is all one group that may walk upward.
 _UPWARD_WAVES, _UPWARD_KEYS = 3.5, 1024
 
-# A packed sequence is split into pieces of about this many times an SM's share of the steps.
-_PIECE_SHARE = 1.05
+# A packed sequence is split into pieces of about _PIECE_SHARE times an SM's share of the steps, plus _SPARE_STEPS, if
+# it is longer than that by _WHOLE_STEPS. In that share, opening and closing a block of keys counts as _BLOCK_STEPS.
+_PIECE_SHARE, _SPARE_STEPS, _WHOLE_STEPS, _BLOCK_STEPS = 1.1, 1, 2, 2
 
-# So many KV heads of packed sequences finish evenly without classes, which would cost them their place in L2.
-_MANY_UNITS = 64
+# Classes even out the finish, but part a sequence's blocks of keys, whose queries and sums then leave L2. So there are
+# many with at most this many tiles for each SM, and otherwise none with this many KV heads of packed sequences.
+_FEW_TILES, _MANY_UNITS = 24, 64
+_MANY_CLASSES, _FEW_CLASSES = 8, 5
 
-# These mirror backward_lots.cuh.
-LEADERS, _CLASSES = 32, 5
+LEADERS = 256  # mirrors backward_lots.cuh
 
 
 class Dealing(NamedTuple):
     """Mirrors backward_lots.cuh."""
 
-    block_n: Int32
     classes: Int32
     most_splits: Int32
     shares: Int32
@@ -47,6 +48,8 @@ class Dealing(NamedTuple):
     block_steps: Float32
     add_steps: Float32
     piece_share: Float32
+    spare_steps: Float32
+    whole_steps: Float32
 
 
 class Order(NamedTuple):
@@ -55,6 +58,7 @@ class Order(NamedTuple):
     lots: Int32
     unsplit: Int32
     splits: Int32
+    joins_later: Int32
     strict: Int32
     abreast: Int32
     final_abreast: Int32
@@ -71,10 +75,10 @@ class Division(NamedTuple):
 def divide(problem: Problem, config: Config, strict: bool, sms: int) -> Division:
     sequences, splits, blocks = problem.sequences, config.splits, ceil_div(problem.k_rows, config.block_n)
     units, lots, unsplit = sequences * problem.kv_heads, 0, 0
-    classes = _CLASSES if units < _MANY_UNITS else 1
+    classes, later = _classes(problem, config, sms), joins_later(problem, config, sms)
     if problem.packed:
         pieces = min(blocks + sequences, problem.k_rows) * problem.kv_heads * splits
-        shares, lots = min(pieces, MOST_SHARES * sms), sequences + (classes - 1) * min(sequences, LEADERS)
+        shares, lots = min(pieces, MOST_SHARES * sms), classes * sequences
     else:
         unsplit = unsplit_units(problem, config, sms) if splits > 1 else 0
         shares = (units - unsplit) * blocks * splits
@@ -82,9 +86,18 @@ def divide(problem: Problem, config: Config, strict: bool, sms: int) -> Division
     check_limit("the number of blocks of keys", pieces, INT32_MAX)
 
     waves, final_waves, *directions = _groups(problem, config, strict, pieces / sms)
-    order = Order(lots, unsplit, splits, strict, int(waves * sms), int(final_waves * sms), *directions)
-    costs = problem.group / config.block_m, BLOCK_STEPS, ADD_STEPS, _PIECE_SHARE * problem.kv_heads / sms
-    return Division(pieces, order, Dealing(config.block_n, classes, splits, shares if splits > 1 else 0, *costs))
+    order = Order(lots, unsplit, splits, later, strict, int(waves * sms), int(final_waves * sms), *directions)
+    costs = problem.group / config.block_m, _BLOCK_STEPS, 0 if later else ADD_STEPS
+    piece = _PIECE_SHARE * problem.kv_heads / sms, _SPARE_STEPS, _WHOLE_STEPS
+    return Division(pieces, order, Dealing(classes, splits, shares if splits > 1 else 0, *costs, *piece))
+
+
+def _classes(problem: Problem, config: Config, sms: int) -> int:
+    if problem.sequences > LEADERS:
+        return 1
+    if problem.tokens * problem.heads <= _FEW_TILES * config.block_m * sms:
+        return _MANY_CLASSES
+    return _FEW_CLASSES if problem.sequences * problem.kv_heads < _MANY_UNITS else 1
 
 
 def _groups(problem: Problem, config: Config, strict: bool, all_waves: float) -> tuple[float, float, bool, bool]:

@@ -131,6 +131,15 @@ class AttentionBackward(Heads):
         problem: Any = self.plan().problem
         return backward_config.legal_configs(problem.variant, problem.group)
 
+    def kernels(self, most_tokens: int) -> Iterator[Kernel]:
+        """With the launch that joins many splits, which may serve only a few sizes that a ladder misses."""
+        yield from super().kernels(most_tokens)
+        if target_for("attention_backward", META.device).selection.reference:
+            return
+        with overridden(JITKERN_KERNEL=f"{settings().kernel},attention_backward.splits=32"):
+            kernels = replace(self.with_tokens(1), packed=False).plan().kernels
+        yield from kernels
+
     def call(self, tensors: Tensors) -> partial[Any]:
         forward = Attention(**vars(self)).call(tensors)
         dout = self._rows(tensors, self.length or 1, self.heads, self.v_dim or self.dim)

@@ -46,7 +46,7 @@ INLINE void load_tiles(const Params& params, Shared shared) {
     follow_steps(shared, [&](const Step& step, Progress at) {
         const auto queries = [&](Strides of) { return Rows(of, step.batch, step.row, step.head, step.tokens); };
         const auto keys = [&](Strides of) { return Rows(of, step.batch, step.key_row, step.kv_head, step.keys); };
-        if (at.opens) {  // their memory comes free only when they are needed
+        if (at.opens && at.blocks) {  // the block before leaves their memory only when they are needed
             prefetch(KTile::PANELS, params.k_map, keys(params.k_strides));
             prefetch(VTile::PANELS, params.v_map, keys(params.v_strides));
         }
@@ -79,27 +79,28 @@ INLINE void end_turn(const Params& params, const Step& step) { raise_counter(par
 
 // Counts the shares of a step's block of keys that have been stored.
 INLINE u32* arrivals(const Params& params, const Step& step) {
-    return params.counters + params.places.arrivals + step.share - step.split;
+    return params.counters + params.places.arrivals + step.split.share - step.split.index;
 }
 
 // For a consumer warp at the end of a block, with dK and dV as `total(0)` to `total(COUNT - 1)`. The last split adds
 // the others' shares to its own, in a fixed order. It was drawn after them, so it too waits only for work that is
-// running. A courier counts a share's arrival, since that takes microseconds.
+// running. A courier counts a share's arrival, since that takes microseconds. With `joins_later`, all splits hand on.
 template <int COUNT, typename Total> INLINE void join_splits(const Params& params, const Step& step, Total total) {
     static_assert(sizeof(Share) == 256 * COUNT * sizeof(float));
     const auto words_of = [&](int share) { return params.shares[share].words + (thread_index() - 128); };
-    const int others = shuffle(step.split, 0);
+    const int others = shuffle(step.split.index, 0);
     if (step.flags.has(Flags::HANDS_ON)) {
+        Float4* const own = words_of(step.split.share);
 #pragma unroll
         for (int i = 0; i < COUNT; i += 4)
-            store_global(words_of(step.share) + i / 4 * 256, {total(i), total(i + 1), total(i + 2), total(i + 3)});
+            store_global(own + i / 4 * 256, {total(i), total(i + 1), total(i + 2), total(i + 3)});
     } else if (others) {
         wait_for_counter(arrivals(params, step), others);
 #pragma unroll 1
         for (int back = others; back; --back) {
 #pragma unroll
             for (int i = 0; i < COUNT; i += 4) {
-                const Float4 share = load_global(words_of(step.share - back) + i / 4 * 256);
+                const Float4 share = load_global(words_of(step.split.share - back) + i / 4 * 256);
                 total(i) += share.x, total(i + 1) += share.y, total(i + 2) += share.z, total(i + 3) += share.w;
             }
         }

@@ -5,6 +5,7 @@
 // first stores float32 sums, later ones add to them, and the last reads them and writes dQ. So nothing clears or
 // converts the sums, and a tile that sees only one block of keys has none.
 #pragma once
+#include "attention/backward_shares.cuh"
 #include "attention/fragments.cuh"
 #include "attention/region.cuh"
 #include "attention/rows.cuh"
@@ -24,9 +25,6 @@ using ScoreTile = SharedTile<Element, BLOCK_N, PARTS * BLOCK_M>;
 // The sums of dQ for 16 rows, in the order of the registers that hold them.
 struct Strip { Float4 panels[QK_COLUMNS / 64][8][32]; };
 
-// One split's dK and dV, likewise. Those of a block of keys lie together.
-struct Share { Float4 words[SHARE_BYTES / 16]; };
-
 struct Places {
     i64 strips;    // for each PACK heads
     i64 arrivals;  // where the counters of shares begin
@@ -36,6 +34,7 @@ struct Places {
 struct Order {
     int lots;             // of packed sequences
     int unsplit, splits;  // the units of a batch that are not split, and the splits of those after them
+    int joins_later;      // a launch after this one adds the shares, and not the last split of each block
     int strict;           // additions too keep to their turns
     int abreast, final_abreast, reversed, upward;
 };
@@ -48,6 +47,7 @@ struct Params {
     const Lot* lots;
     u32* counters;  // of the blocks drawn, the turns at the tile that starts at each strip, and each block's shares
     Strip* sums;
+    Label* labels;
     Share* shares;
     Strides q_strides, k_strides, v_strides, dout_strides, dq_strides, dk_strides, dv_strides;
     Places places;
@@ -70,7 +70,9 @@ struct Flags {
         FINISHES = 32,      // this is its last
         MASKED = 64,
         COARSE = 128,       // an LSE is too large to cancel exactly in the exponent
-        HANDS_ON = 256,     // dK and dV go to the block's last split
+        HANDS_ON = 256,     // dK and dV go into a share
+        HALF = 512,         // from this step on, no query sees the second half of the block
+        BEFORE_HALF = 1024,
     };
 
     u32 bits;
@@ -86,7 +88,7 @@ struct alignas(16) Step {
     int lower, upper, keys;  // token t sees the block's keys in [lower + t, upper + t) that are below `keys`
     int turn;
     int batch, row, head, key_row, kv_head;
-    int share, split;
+    Split split;
 
     INLINE int strips() const { return ceil_div(tokens * PACK, 16); }
 };

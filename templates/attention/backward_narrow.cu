@@ -5,6 +5,8 @@
 // any other access to it then waits some 200. So a step makes few, and starts them early. Only dQ needs the other
 // warpgroup's dS. It goes with the next step's scores, by when that is there, and is written while they are computed.
 //
+// The last steps of a block often see only its first 64 keys. In those the second warpgroup does nothing but its dQ.
+//
 // Gradients leave through an outbox of two parcels. Each has a courier, which waits for turns and for TMA while the
 // consumers carry on.
 #include "attention/backward_block.cuh"
@@ -89,6 +91,11 @@ INLINE void store_dq(float (&dq)[32], u32 piece, Flags flags, float scale) {
     }
 }
 
+INLINE void label_share(const Params& params, const Step& step) {
+    if (step.flags.has(Flags::HANDS_ON) && thread_index() == 128)
+        store_global(params.labels + step.split.share, {step.split, step.keys, step.batch, step.key_row, step.kv_head});
+}
+
 INLINE void differentiate(const Params& params, Shared shared, int group) {
     const u32 lane = lane_index(), warp = warp_in_group();
     const int first_key = 64 * group, warp_key = first_key + 16 * warp;
@@ -118,17 +125,24 @@ INLINE void differentiate(const Params& params, Shared shared, int group) {
         store_dq(dq, piece, flags, params.scale());
         close_parcel();
     };
+    const auto release_step = [&](Flags flags, u32 blocks) {
+        if (flags.has(Flags::CLOSES)) shared.v_ring().release(blocks);
+        else shared.step_ring().release(count);
+    };
     const auto send_total = [&](auto& total, float scale) {
         parcels.wait_full(parcel);
         store_scaled(KTile{parcel_at(shared, parcel)}, warp_key, total, scale);
         close_parcel();
     };
 
-    for (u32 blocks = 0; shared.await_step(count).flags.has(Flags::EXISTS); ++blocks) {
+    const u32 stops = Flags::CLOSES | group * Flags::BEFORE_HALF;
+    for (u32 blocks = 0;; ++blocks) {
+        const Flags opening = shared.await_step(count).flags;
+        if (!opening.has(Flags::EXISTS)) break;
         float dk[DIM / 2] = {}, dv[V_DIM / 2] = {};
         Flags before{};
         shared.v_ring().wait_full(blocks), shared.k_ring().wait_full(blocks);
-        do {
+        for (bool works = !opening.has(group * Flags::HALF); works; works = !before.has(stops)) {
             float scores[BLOCK_M / 2], gradients[BLOCK_M / 2];
             u32 weights[1][BLOCK_M / 4], dscores[1][BLOCK_M / 4];
             const QTile q = shared.q(count), dout = shared.dout(count);
@@ -159,24 +173,40 @@ INLINE void differentiate(const Params& params, Shared shared, int group) {
             if (BLOCK_M > 64) share_dscores(dscores[0]);  // where it measured faster
             issue_sum(dk, dscores[0], q);
             if (BLOCK_M == 64) share_dscores(dscores[0]);
-            if (flags.has(Flags::CLOSES)) shared.v_ring().release(blocks);
-            else shared.step_ring().release(count);
+            release_step(flags, blocks);
             wgmma_wait<0>();
             pin(weights), pin(dscores), pin(dk), pin(dv);
             shared.q_ring().release(count++);
             sync_warp();  // or ptxas takes the loop for divergent, and keeps descriptors out of uniform registers
             before = flags;
-        } while (!before.has(Flags::CLOSES));
+        }
 
-        float dq[32];
-        start_dq(dq);
-        get_ready(parcel + 1), get_ready(parcel + 2);
-        wgmma_wait<0>();
-        shared.k_ring().release(blocks);
-        send_dq(dq, before);
+        // The last dQ, after any steps that this warpgroup sits out.
+        for (;;) {
+            const bool closes = before.has(Flags::CLOSES);
+            if (before.has(Flags::EXISTS)) {
+                float dq[32];
+                start_dq(dq);
+                if (closes) get_ready(parcel + 1), get_ready(parcel + 2);
+                wgmma_wait<0>();
+                if (closes) shared.k_ring().release(blocks);
+                send_dq(dq, before);
+            }
+            if (closes) break;
+            const u32 zeros[BLOCK_M / 4] = {};
+            shared.q_ring().wait_full(count);
+            before = shared.read_step(count).flags;
+            share_dscores(zeros);
+            release_step(before, blocks);
+            shared.q_ring().release(count++);
+            sync_warp();
+        }
+
         if (params.order.splits > 1) {
+            const Step step = shared.read_step(count - 1);
             const auto total = [&](int i) -> float& { return i < DIM / 2 ? dk[i] : dv[i - DIM / 2]; };
-            join_splits<(DIM + V_DIM) / 2>(params, shared.read_step(count - 1), total);
+            if (params.order.joins_later) label_share(params, step);
+            if (ballot(warp_key < step.keys)) join_splits<(DIM + V_DIM) / 2>(params, step, total);
         }
         shared.step_ring().release(count - 1);
         send_total(dv, 1), send_total(dk, params.scale());
@@ -238,7 +268,8 @@ INLINE void send_gradients(const Params& params, Shared shared, u32 courier) {
             const Rows rows(strides, step.batch, step.key_row, step.kv_head, step.keys);
             const bool hands_on = step.flags.has(Flags::HANDS_ON);
             send(count + 1 + own_step, [&] {
-                if (hands_on) return own_step ? void() : raise_counter(arrivals(params, step));
+                if (hands_on && !own_step && !params.order.joins_later) raise_counter(arrivals(params, step));
+                if (hands_on) return;
 #pragma unroll
                 for (int panel = 0; panel < PANELS; ++panel)
                     tma_store(KTile{parcel}.box(panel), own_step ? params.dk_map : params.dv_map,

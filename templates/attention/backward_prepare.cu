@@ -1,13 +1,14 @@
 // What attention backward needs first: each row's delta, each sequence's region and lots, zeros for the gradients
 // outside the regions, and cleared counters. Reading `out` and `dout` takes nearly all of the time.
-// Each job has blocks of its own, so that their waits for memory overlap.
+// Each job has blocks of its own, so that their waits for memory overlap. Each also waits for the previous kernel.
 #include "attention/backward_lots.cuh"
 #include "attention/rows.cuh"
 
 struct Extents {
-    i64 counters;
+    i64 counters, label_words;
     i64 dq_words, dk_words, dv_words;  // in a row of all heads
     int clearing;                      // blocks
+    int early;                         // blocks that may start while the previous kernel ends, and so prefetch
 };
 
 struct Params {
@@ -16,7 +17,7 @@ struct Params {
     float* delta;
     Region* regions;
     Lot* lots;
-    u32* counters;
+    u32 *labels, *counters;
     Words4 *dq, *dk, *dv;
     Sequences queries, keys;
     Strides out_strides, dout_strides;
@@ -42,44 +43,56 @@ INLINE Region region_of(const Params& params, int sequence, Span& q, Span& k) {
 constexpr int RUN = 1024;
 
 INLINE void list_regions(const Params& params, int first) {
-    const u32 lengths = shared_base(), steps = lengths + 4 * RUN, leaders = steps + 4 * THREADS;
-    static_assert(4 * (RUN + THREADS) + LEADERS * sizeof(Region) <= SHARED_BYTES);
+    constexpr int WARPS = THREADS / 32;
+    const u32 orders = shared_base(), leaders = orders + 4 * RUN, steps = leaders + LEADERS * sizeof(Region);
+    static_assert(4 * RUN + LEADERS * sizeof(Region) + 8 * WARPS <= SHARED_BYTES);
     const Sizes& sizes = params.sizes;
     const int count = lesser(sizes.sequences - first, RUN);
     const int leading = first || !sizes.packed ? 0 : lesser(count, LEADERS);
+    // The index breaks ties.
+    const auto order_of = [](const Region& region, int index) { return lesser(region.queries, 1 << 20) * RUN - index; };
+    params.queries.prefetch(sizes.sequences), params.keys.prefetch(sizes.sequences);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
     Span q, k;
     float total = 0;
-    for (int index = thread_index(); index < count; index += THREADS) {
-        const Region region = region_of(params, first + index, q, k);
-        store_shared(lengths + 4 * index, region.queries), total += steps_of(params.dealing, region);
+#pragma unroll 1
+    for (int index = thread_index(); index < ceil_div(count, 4) * 4; index += THREADS) {
+        const Region region = index < count ? region_of(params, first + index, q, k) : Region{};
+        store_shared(orders + 4 * index, order_of(region, index)), total += steps_of(params.dealing, region);
     }
-    store_shared(steps + 4 * thread_index(), total);
+    total = sum_lanes(total);
+    if (lane_index() == 0) store_shared(steps + thread_index() / 8, total);
     sync_block();
 
+#pragma unroll 1
     for (int index = thread_index(); index < count; index += THREADS) {
         const Region region = region_of(params, first + index, q, k);
         int rank = first + (sizes.packed ? 0 : index);
-        for (int other = 0; sizes.packed && other < count; ++other)
-            rank += load_shared<int>(lengths + 4 * other) + (other < index) > region.queries;
+#pragma unroll 2
+        for (int four = 0; sizes.packed && four < count; four += 4)
+            for (const int order : load_shared<Words4>(orders + 4 * four).word) rank += order > order_of(region, index);
         store_global(params.regions + rank, region);
         if (rank < leading) store_shared(leaders + rank * sizeof(Region), region);
-        else if (sizes.packed) deal_follower(params.dealing, region, rank, params.lots);
+        else if (sizes.packed) deal_follower(region, rank, params.lots);
     }
+    if (!leading) return;
     sync_block();
 
-    if (leading && thread_index() < LEADERS) {
-        const int lane = lane_index();
-        for (int other = lane + 32; other < THREADS; other += 32) total += load_shared<float>(steps + 4 * other);
-        const Region region = lane < leading ? load_shared<Region>(leaders + lane * sizeof(Region)) : Region{};
-        const float all_steps = sum_lanes(total) * sizes.sequences / count;
-        deal_leaders(params.dealing, region, leading, all_steps, sizes.kv_heads, params.lots);
-    }
+    total = sum_lanes<WARPS>(load_shared<float>(steps + 4 * (thread_index() % WARPS)));
+    const float all_steps = total * sizes.sequences * fast_reciprocal(count);
+    deal_leaders(params.dealing, leaders, leading, steps + 4 * WARPS, all_steps, sizes.kv_heads, params.lots);
 }
 
 // Several blocks share a sequence if there are few. Packed tensors have rows before the first and after the last.
 INLINE void clear(const Params& params, int block, int blocks) {
-    for (i64 i = block * THREADS + thread_index(); i < params.extents.counters; i += blocks * THREADS)
-        store_global(params.counters + i, 0u);
+    wait_for_previous_kernel();
+    const auto clear_words = [&](u32* words, i64 count) {
+#pragma unroll 1
+        for (i64 i = block * THREADS + thread_index(); i < count; i += blocks * THREADS) store_global(words + i, 0u);
+    };
+    clear_words(params.counters, params.extents.counters), clear_words(params.labels, params.extents.label_words);
     const Sizes& sizes = params.sizes;
     const int sequences = sizes.sequences + 2 * sizes.packed, shares = greater(blocks / sequences, 1);
     for (int job = block; job < sequences * shares; job += blocks) {
@@ -112,13 +125,18 @@ INLINE void write_deltas(const Params& params, int block, int blocks) {
                                      params.dout + params.dout_strides.offset(batch, first, head)};
         const i64 steps[2] = {params.out_strides.row, params.dout_strides.row};
         Eight loaded[UNROLL][2][PARTS] = {};
+        const auto for_each_load = [&](auto act) {
 #pragma unroll
-        for (int i = 0; i < UNROLL * 2 * PARTS; ++i) {
-            const int row = i / (2 * PARTS), side = i / PARTS % 2, part = i % PARTS;
-            const char* const at = from[side] + row * steps[side] + 2 * (column + part * ceil_div(V_DIM, 64) * 64);
-            if (first + row < sizes.q_rows && column < V_DIM)
-                loaded[row][side][part] = load_global(reinterpret_cast<const Eight*>(at));
-        }
+            for (int i = 0; i < UNROLL * 2 * PARTS; ++i) {
+                const int row = i / (2 * PARTS), side = i / PARTS % 2, part = i % PARTS;
+                const char* const at = from[side] + row * steps[side] + 2 * (column + part * ceil_div(V_DIM, 64) * 64);
+                if (first + row < sizes.q_rows && column < V_DIM)
+                    act(loaded[row][side][part], reinterpret_cast<const Eight*>(at));
+            }
+        };
+        if (block_index() < params.extents.early) for_each_load([](Eight&, auto at) { prefetch_global(at); });
+        wait_for_previous_kernel();
+        for_each_load([](Eight& to, auto at) { to = load_global(at); });
         float delta = 0;
 #pragma unroll
         for (int row = 0; row < UNROLL; ++row) {
@@ -140,7 +158,6 @@ INLINE void write_deltas(const Params& params, int block, int blocks) {
 }
 
 KERNEL(Params, params) {
-    wait_for_previous_kernel();
     const int sorting = ceil_div(params.sizes.sequences, RUN), others = sorting + params.extents.clearing;
     if (block_index() < sorting) list_regions(params, block_index() * RUN);
     else if (block_index() < others) clear(params, block_index() - sorting, params.extents.clearing);

@@ -32,12 +32,13 @@ INLINE KeyBlock find_block(const Params& params, TileSearch<0>& search, u32 numb
     if (params.sizes.packed) {
         const auto count = [&](int index) {
             const Lot other = load_global(params.lots + index);
-            return other.blocks * other.splits;
+            return u32(other.blocks) * other.splits;
         };
         int index;
         u32 start, draws;
         if (!search.find(number / each, order.lots - 1, count, index, start, draws)) return {-1};
         lot = load_global(params.lots + index), number -= start * each;
+        if (lot.region < 0) return {-1};
     } else if (number < order.unsplit * lot.blocks) {
         units = order.unsplit;
     } else {
@@ -67,7 +68,7 @@ INLINE Step describe_step(const Params& params, const Region& region, KeyBlock d
     step.upper = clamp(region.upper + token - key, -TOKENS, BLOCK_N);
     step.batch = params.sizes.packed ? 0 : region.sequence, step.row = region.q_first + token, step.head = pack * PACK;
     step.key_row = region.k_first + key, step.kv_head = drawn.kv_head;
-    step.share = drawn.share, step.split = drawn.split;
+    step.split = {int(drawn.split), int(drawn.splits), int(drawn.share)};
 
     // Each sequence starts a strip of its own.
     const u64 rows_before = (i64(step.batch) * params.sizes.q_rows + step.row) * PACK;
@@ -78,8 +79,9 @@ INLINE Step describe_step(const Params& params, const Region& region, KeyBlock d
     const int last_turn = tokens ? last_block - first_block : 0;
     step.turn = !tokens ? 0 : drawn.reversed ? last_block - drawn.block : drawn.block - first_block;
     const bool masked = lesser(step.upper, step.keys) < BLOCK_N || step.lower + TOKENS > 1;
+    const bool hands_on = drawn.splits > 1 && (params.order.joins_later || drawn.split + 1 < drawn.splits);
     step.flags.bits = Flags::EXISTS | (step.turn > 0) * Flags::FOLLOWS | (step.turn == last_turn) * Flags::FINISHES |
-                      masked * Flags::MASKED | (drawn.split + 1 < drawn.splits) * Flags::HANDS_ON;
+                      masked * Flags::MASKED | hands_on * Flags::HANDS_ON;
     return step;
 }
 
@@ -110,9 +112,13 @@ INLINE void lay_out_steps(const Params& params, Shared shared) {
     const bool leader = lane_index() == 0;
     TileSearch<0> search;
     u32 count = 0, odd = 0;
-    const auto publish = [&](const Step& step) {
+    const auto write = [&](const Step& step) {
+        shared.step_ring().wait_empty(count);
+        if (leader) store_shared(shared.step(count), step);
+    };
+    const auto publish = [&] {
         sync_warp();
-        if (leader) store_shared(shared.step(count), step), barrier_arrive(shared.step_ring().full(count));
+        if (leader) barrier_arrive(shared.step_ring().full(count));
         ++count;
     };
 
@@ -131,22 +137,26 @@ INLINE void lay_out_steps(const Params& params, Shared shared) {
         const int tiles = tiles_before(ceil_div(lesser(key_end - region.lower, region.queries), TOKENS)) - first;
         const int past_diagonal = tiles_before(ceil_div(greater(key_end + 1 - region.upper, 0), TOKENS));
         const int deferred = drawn.upward ? lesser(past_diagonal - first, tiles) : 0;
+        const int before_half = tiles_before(greater(key + BLOCK_N / 2 + 1 - region.upper, 0) / TOKENS) - first;
+        const bool rises = drawn.reversed || drawn.upward;
+        const int halves = key_end - key <= BLOCK_N / 2 ? tiles : rises ? 0 : before_half;  // of the last steps
 
 #pragma unroll 1
         for (int left = greater(tiles - 1, 0); left >= 0; --left) {
-            int place = drawn.reversed || drawn.upward ? tiles - 1 - left + deferred : left;
+            int place = rises ? tiles - 1 - left + deferred : left;
             if (place >= tiles) place -= tiles;
             const u32 index = tiles ? (first + place) * splits + split : 0;
             const int token = index / packs * TOKENS, tokens = tiles ? lesser(region.queries - token, TOKENS) : 0;
             Step step = describe_step(params, region, drawn, token, tokens, kv_head * packs + index % packs);
             step.flags.bits |= odd | (left == 0) * Flags::CLOSES | (left == 1) * Flags::BEFORE_CLOSE;
-            shared.step_ring().wait_empty(count);
-            if (copy_statistics(params, shared, count, step)) step.flags.bits |= Flags::COARSE;
-            publish(step);
+            if (NARROW) step.flags.bits |= (left < halves) * Flags::HALF | (left == halves) * Flags::BEFORE_HALF;
+            write(step);  // first: if this warp is short of registers, ptxas slows the consumers too
+            if (copy_statistics(params, shared, count, step) && leader)
+                store_shared(shared.step(count), Flags{step.flags.bits | Flags::COARSE});
+            publish();
         }
         odd ^= Flags::ODD;
     }
-    shared.step_ring().wait_empty(count);
-    publish({});
+    write({}), publish();
     let_next_kernel_start();
 }

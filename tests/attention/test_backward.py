@@ -10,7 +10,7 @@ import jitkern
 from jitkern.attention.backward_order import _ORDERS
 from tests.attention.backward_oracle import assert_gradients, check_backward, plan_for, rounded_forward
 from tests.attention.oracle import batched, check, integers, offsets, packed
-from tests.support import assert_within, guarded, randn
+from tests.support import assert_within, guarded, poisoned, randn
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -109,12 +109,44 @@ def test_long_packed_sequences_are_split_while_the_shares_last(device, monkeypat
     check_backward(*tensors, **bounds, causal=True, deterministic=True)
 
 
+@pytest.mark.parametrize("shape", [NARROW, SMALL], ids=["narrow", "small"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_many_splits_are_joined_by_a_launch_of_their_own(device, monkeypatch, use_sms, shape, is_packed):
+    """The first entry of the batch leaves shares unwritten, and the last packed sequence is not split."""
+    monkeypatch.setenv("JITKERN_KERNEL", "attention_backward.splits=6")
+    use_sms(24)
+    if is_packed:
+        tensors, options = packed(device, [1300 // shape["heads"], 0, 9], [203, 5, 70], **shape)
+    else:
+        tensors, options = batched(device, 2, 150, 203, **shape), {"k_lengths": integers([77, 203], device)}
+    plan = plan_for(*tensors, **options)
+    assert plan.kernels[-1].name == "attention_backward_join"
+    check_backward(*tensors, **options, workspace=poisoned(plan.workspace_bytes, dtype=torch.uint8, device=device))
+
+
+@pytest.mark.parametrize("shape", [NARROW, SMALL], ids=["narrow", "small"])
+@pytest.mark.parametrize("q_offset", [-1, 0, 1])
+def test_steps_that_see_half_a_block_or_one_key_more(device, shape, q_offset):
+    tensors, bounds = packed(device, [64, 65, 128, 192, 193], **shape)
+    check_backward(*tensors, **bounds, causal=True, q_offset=q_offset)
+    check_backward(*tensors, **bounds, causal=True, q_offset=q_offset - 64)
+
+
+@pytest.mark.parametrize("count", [70, 256, 257])
+def test_classes_hold_every_block_of_many_sequences(device, use_sms, count):
+    use_sms(4)
+    lengths = [index % 5 // 3 for index in range(count)]
+    lengths[2], lengths[40], lengths[-1] = 140, 390, 30
+    tensors, bounds = packed(device, lengths)
+    check_backward(*tensors, **bounds, causal=True)
+
+
 @pytest.mark.parametrize("splits", [1, 2])
 def test_blocks_after_the_first_wave_walk_upward(device, monkeypatch, use_sms, splits):
     monkeypatch.setenv("JITKERN_KERNEL", f"attention_backward.splits={splits}")
     use_sms(3 * splits)
     q, k, v = batched(device, 1, 300, 1030, **NARROW)
-    assert plan_for(q, k, v, causal=True).launches[-1].records[-3].upward
+    assert plan_for(q, k, v, causal=True).launches[1].records[-3].upward
     check_backward(q, k, v, causal=True)
 
 

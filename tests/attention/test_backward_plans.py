@@ -45,7 +45,7 @@ def test_sizes_are_exact_around_the_limits_of_integers(power, excess, heads, dim
         size = re.fullmatch(r"the size in bytes of the workspace is ([\d,]+), past the limit of (.*)", str(error))
         assert size[2] == f"{2**63 - 1:,}" and 2**63 <= int(size[1].replace(",", "")) < least * 1.001
         return
-    shares = plan.workspace.regions["shares"].stop - plan.workspace.regions["shares"].start
+    shares = sum(region.stop - region.start for region in map(plan.workspace.regions.get, ("shares", "labels")))
     assert shares <= 6 * 132 * 128 * 8 * dim  # of split blocks of keys: a few for each SM
     assert least <= plan.workspace_bytes - shares <= least + (batch + 1) * (16 * heads * each + 32) + 8192
     assert plan.workspace_bytes < 2**63
@@ -100,15 +100,15 @@ def test_bad_arguments_are_named():
             jitkern.attention_backward(**right | change)
 
 
-def test_lengths_choose_the_splits_and_no_other_kernel():
+def test_lengths_choose_only_the_splits_and_whether_a_launch_joins_them():
     shape = {"heads": 8, "kv_heads": 1, "dim": 128}
     plans = [
         plan_for(*batched("meta", batch, length, length, **shape), causal=True, deterministic=batch == 7)
         for batch in (1, 7, 512)
         for length in (1, 130, 2048)
     ]
-    assert len({plan.kernels for plan in plans}) == 1
-    assert plans[2].config.splits > 1 and plans[2].launches[-1].blocks > 100 and plans[2].workspace_bytes < 5e7
+    assert {plan.kernels for plan in plans} == {plans[2].kernels, plans[2].kernels[:2]}
+    assert plans[2].config.splits > 1 and plans[2].launches[1].blocks > 100 and plans[2].workspace_bytes < 5e7
     assert {plan.config.splits for plan in plans[6:]} == {1}
 
 
@@ -117,7 +117,7 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits(dtype):
     for dim in range(8, 257, 24):
         for v_dim in 8, dim, 256:
             plan = plan_for(*batched("meta", 8, 900, 900, 8, dim=dim, v_dim=v_dim, dtype=dtype))
-            assert 0 < plan.kernels[-1].shared_bytes <= MAX_SHARED_BYTES
+            assert 0 < plan.kernels[1].shared_bytes <= MAX_SHARED_BYTES
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,6 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits(dtype):
     ],
 )
 def test_kernels_neither_spill_nor_serialise(dim, v_dim, kv_heads, softcap, dtype):
-    kernel = plan_for(*batched("meta", 4, 4096, 4096, 8, kv_heads, dim, v_dim, dtype), softcap=softcap).kernels[-1]
+    kernel = plan_for(*batched("meta", 4, 4096, 4096, 8, kv_heads, dim, v_dim, dtype), softcap=softcap).kernels[1]
     log = compile_source(kernel.name, kernel.source, kernel.headers).log
     assert "(C75" not in log and set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log

@@ -138,6 +138,9 @@ def split_backward(dout, q, k, v, out, lse, dlse, lengths):
     return jitkern.attention_backward(dout, q, k, v, out, lse, dlse=dlse, k_lengths=lengths, deterministic=True)
 
 
+SAMPLES["joined_backward"] = SAMPLES["split_backward"]._replace(selection="attention_backward.splits=5")
+
+
 def _paged(heads, page, dim=64, dtype=torch.bfloat16, keys=640):
     """Two sequences, with their new keys and values."""
 

@@ -87,7 +87,8 @@ INLINE Step describe_step(const Params& params, const Region& region, KeyBlock d
 
 // Returns whether any row is coarse. A row past the tile's end gets weights of zero.
 INLINE bool copy_statistics(const Params& params, Shared shared, u32 count, const Step& step) {
-    const u32 lane = lane_index();
+    u32 lane = lane_index();
+    pin(lane);  // or what follows from it waits in registers, of which this warp has none to spare
     const i64 line = i64(step.batch) * params.sizes.heads + step.head + lane % PACK;
     const i64 first = line * params.sizes.q_rows + step.row + lane / PACK;
     float lse[BLOCK_M / 32], delta[BLOCK_M / 32];

@@ -133,9 +133,8 @@ def _case(
 
 
 def _time(case: Case) -> dict[str, float]:
-    torch.cuda.empty_cache()  # of earlier cases' graphs, which a capture cannot reclaim
     with torch.cuda.stream(timing.side_stream()):
-        sets = [case.inputs(torch.device("cuda")) for _ in range(timing.input_sets(case.nbytes))]
+        sets = case.input_sets()
         trials = {name: [contender(inputs) for inputs in sets] for name, contender in case.contenders.items()}
         for first, *_ in trials.values():
             first.check(first.call())

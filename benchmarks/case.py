@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jitkern.runtime import timing
+
 # The contenders that are jitkern: its own calls, and its adapters under a peer's names. The rest are peers.
 OURS = ("jitkern", "compat")
 
@@ -32,6 +34,12 @@ class Case(NamedTuple):
     nbytes: int
     inputs: Callable[[torch.device], Any]
     contenders: Mapping[str, Callable[[Any], Trial]]
+
+    def input_sets(self) -> list[Any]:
+        """On the GPU, enough to rotate over."""
+        torch.cuda.empty_cache()  # of earlier cases' graphs, which a capture cannot reclaim
+        torch.manual_seed(0)
+        return [self.inputs(torch.device("cuda")) for _ in range(timing.input_sets(self.nbytes))]
 
 
 # Takes an entry of workloads.json as keywords.

@@ -70,9 +70,7 @@ def compile_by_running(workloads: Sequence[Workload], skip: Collection[str]) -> 
 def measure(workload: Workload, skip: Collection[str]) -> Row:
     """A contender that raises or is wrong loses its own cell. A fault that ends the CUDA context ends the run."""
     case, row = case_of(workload), Row(workload)
-    torch.cuda.empty_cache()  # of earlier cases' graphs, which a capture cannot reclaim
-    torch.manual_seed(0)
-    sets = [case.inputs(torch.device("cuda")) for _ in range(timing.input_sets(case.nbytes))]
+    sets = case.input_sets()
     trials, graphs = {}, {}
     for name, contender in case.contenders.items():
         if name in skip:

@@ -3,32 +3,22 @@
 import argparse
 import json
 import random
-import time
-from collections.abc import Callable
 from dataclasses import astuple
-from math import inf
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 import torch
 
-from benchmarks import timing
 from benchmarks.draw import cases_of
 from benchmarks.measure import SUITES, plan_of
 from jitkern.gemm import cost
 from jitkern.gemm.config import Config
-from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.launch import specialise
 from jitkern.gemm.problem import Load, Problem, Traits
 from jitkern.runtime.device import H100_SMS
 from jitkern.runtime.plan import compile_missing
-from jitkern.runtime.selection import force
-from jitkern.runtime.settings import overridden
-from jitkern.runtime.timing import Graph
-
-_HOPELESS = 1.5  # times the best single call, past which a config is not timed in a graph
-_CALL_JITTER_MS = 0.02
+from jitkern.warmup.tuning import race
 
 
 def ranked_on(suite: str, spec: dict[str, Any]) -> tuple[str, Traits, Load]:
@@ -41,41 +31,11 @@ def ranked_on(suite: str, spec: dict[str, Any]) -> tuple[str, Traits, Load]:
 
 def candidates(traits: Traits, load: Load, count: int | None) -> list[Config]:
     """The model's pick first, then its other favourites, and a draw from the runners-up in case it is wrong."""
-    ranked = sorted(legal_configs(traits, load, H100_SMS), key=lambda c: cost.microseconds(traits, load, c, H100_SMS))
+    ranked = list(cost.estimates(traits, load, H100_SMS))
     if count is None:
         return ranked
     runners_up = ranked[count // 2 : 3 * count]
     return ranked[: count // 2] + random.Random(str(load)).sample(runners_up, min(count // 2, len(runners_up)))
-
-
-def time_configs(suite: str, spec: dict[str, Any], operation: str, configs: list[Config]) -> dict[Config, float]:
-    torch.cuda.empty_cache()
-    case = SUITES[suite](**spec)
-    inputs = [case.inputs(torch.device("cuda")) for _ in range(timing.input_sets(case.nbytes))]
-    calls = [case.contenders["jitkern"](each).call for each in inputs]
-    graphs, best = {}, inf
-    for config in configs:
-        with overridden(JITKERN_KERNEL=force(operation, config)):
-            best = min(best, once := min(_milliseconds(calls[0]) for _ in range(2)))
-            if once < best * _HOPELESS + _CALL_JITTER_MS:
-                graphs[config] = timing.capture(calls, microseconds=300)
-    # A pause before each replay keeps the power limit from slowing whichever configs happen to come last.
-    rounds = [[_after_a_pause(graph) for graph in graphs.values()] for _ in range(3)]
-    return dict(zip(graphs, map(median, zip(*rounds, strict=True)), strict=True))
-
-
-def _milliseconds(call: Callable[[], Any]) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end))
-
-
-def _after_a_pause(graph: Graph) -> float:
-    time.sleep(0.0005)
-    return timing.replay_in_turns({"": graph}, replays=1)[""]
 
 
 def main() -> None:
@@ -96,8 +56,9 @@ def main() -> None:
 
     regrets = []
     for (suite, spec, _, label, *_), operation, _, configs in jobs:
-        times = time_configs(suite, spec, operation, configs)
-        regrets.append(times[configs[0]] / min(times.values()) - 1)
+        case = SUITES[suite](**spec)
+        times, finals = race(operation, [case.contenders["jitkern"](each).call for each in case.input_sets()], configs)
+        regrets.append(finals[configs[0]] / min(finals.values()) - 1)
         print(f"{label}: the pick is {regrets[-1]:.1%} slower than the best of {len(configs)}", flush=True)
         rows = [[*astuple(config), round(taken, 2)] for config, taken in times.items()]
         with options.out.open("a") as file:

@@ -17,6 +17,13 @@ INLINE int thread_index() { return threadIdx.x; }
 INLINE int block_index() { return blockIdx.x; }
 INLINE int block_count() { return gridDim.x; }
 
+// One clock for all SMs. It wraps, and may advance only every microsecond.
+INLINE u32 nanoseconds() {
+    u32 now;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+    return now;
+}
+
 // The block's shared memory, aligned to 1024 bytes.
 INLINE u32 shared_base() {
     extern __shared__ __align__(1024) char shared[];
@@ -111,6 +118,12 @@ INLINE void prefetch_global(const void* address) { asm volatile("prefetch.global
 constexpr int LINE_BYTES = 128;
 INLINE void discard_line(void* address) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory"); }
 INLINE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
+// The thread waits only where it uses the old value. With no limit, ptxas would pool a warp's additions and wait at once.
+INLINE u32 atomic_increment(u32* address) {
+    u32 old;
+    asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFE;" : "=r"(old) : "l"(address));
+    return old;
+}
 INLINE void add_global(Float4* address, Float4 value) {
     asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
                  ::"l"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w) : "memory");

@@ -38,6 +38,9 @@ template <typename T, int ROWS_, int COLUMNS, int SWIZZLE = 128> struct SharedTi
     }
 };
 
+// The same operand, this many times 16 bytes further on.
+INLINE u64 moved_descriptor(u64 descriptor, u32 units) { return descriptor >> 32 << 32 | (u32(descriptor) + units); }
+
 // Coordinates in a ragged tensor map (see tensor_map.py): rows from `end` on load as zeros and are not stored.
 INLINE Coordinates ragged(int column, int row, int end, int batch = 0) {
     constexpr int RAGGED_ROWS = 1 << 30;

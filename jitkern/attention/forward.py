@@ -11,6 +11,7 @@ from jitkern.attention.pages import Boxes, Cache, CacheRows, Paging
 from jitkern.attention.problem import Problem, Variant
 from jitkern.attention.rows import Strides, element_type, rows_map, stored_columns
 from jitkern.attention.softmax import Scaling
+from jitkern.runtime.counter import COUNTER_REGION, reset_launch
 from jitkern.runtime.device import Target
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit, round_up
 from jitkern.runtime.kernel import Constant, Kernel
@@ -44,8 +45,7 @@ _COUNTED_WAVES = 2
 # Packed sequences are long from this many keys on average. The costs of their tiles then differ widely.
 _LONG_KEYS = 384
 
-_COUNTER = Workspace({"counter": 4})
-_RESET = Launch(Kernel("attention_reset", "attention/reset.cu", {}, Parameters(0, 1, ()), 32), 1, (COUNTER,), (), ())
+_COUNTER, _RESET = Workspace(COUNTER_REGION), reset_launch(COUNTER)
 
 
 class Shape(NamedTuple):

@@ -7,9 +7,7 @@ from typing import NamedTuple
 from jitkern.errors import JitkernError
 from jitkern.gemm.operands import Operand, Output
 from jitkern.gemm.problem import Order
-from jitkern.gemm.slots import (
-    NO_BIAS_OR_TABLE,
-)
+from jitkern.gemm.slots import A
 from jitkern.runtime.integers import check_limit
 
 _MOST_LAUNCHES = 2**16
@@ -74,7 +72,7 @@ def fold(a: Operand, b: Operand, out: Output) -> tuple[Axis, Axis, list[tuple[in
 
     def byte_offsets(index: tuple[int, ...]) -> tuple[int, ...]:
         steps = [[i * stride for stride in axis.strides] for i, axis in zip(index, others, strict=True)]
-        return *NO_BIAS_OR_TABLE, *(size * sum(own) for size, *own in zip(sizes, *steps, strict=True))
+        return *(0,) * A, *(size * sum(own) for size, *own in zip(sizes, *steps, strict=True))
 
     return rows, batch, [byte_offsets(index) for index in product(*(range(axis.size) for axis in others))]
 

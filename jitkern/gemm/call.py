@@ -8,22 +8,16 @@ import torch
 
 from jitkern.fp8 import Fp8, Matrix
 from jitkern.gemm.cost import choose
-from jitkern.gemm.launch import describe_launch
+from jitkern.gemm.launch import describe_launches
 from jitkern.gemm.operands import Copy, Operand, Output
 from jitkern.gemm.problem import Problem
-from jitkern.gemm.slots import (
-    A_SCALES,
-    OUT,
-    ROWS,
-    A,
-    by_slot,
-    refuse_overlap,
-)
+from jitkern.gemm.slots import A_SCALES, OUT, ROWS, A, by_slot, refuse_overlap
 from jitkern.quantize.api import quantize
 from jitkern.runtime.arguments import span
+from jitkern.runtime.counter import COUNTER_REGION
 from jitkern.runtime.device import Device, Target
 from jitkern.runtime.integers import INT64_MAX, check_limit
-from jitkern.runtime.launch import NULL_SLOT, bind
+from jitkern.runtime.launch import NULL_SLOT, bind_all
 from jitkern.runtime.memo import signature
 from jitkern.runtime.memory import mark_modified, new_tensor
 from jitkern.runtime.plan import Plan
@@ -53,8 +47,8 @@ class Product(NamedTuple):
         if target.selection.reference or 0 in self.out.shape:
             return Plan(operation, problem)
         config = choose(problem.traits, problem.load, target)
-        launch = describe_launch((problem,), (0,), config, target.sms)
-        return Plan(operation, problem, config, (launch,) * (len(self.repeats) or 1), workspace_for(self.copies))
+        launches = describe_launches((problem,), (0,), config, target.sms) * (len(self.repeats) or 1)
+        return Plan(operation, problem, config, launches, workspace_for(self.copies, config.dealt))
 
 
 def matrix_signature(matrix: object) -> Any:
@@ -64,8 +58,11 @@ def matrix_signature(matrix: object) -> Any:
     return signature(matrix)
 
 
-def workspace_for(copies: dict[str, Copy]) -> Workspace:
-    return Workspace({name: copy.size for name, copy in copies.items()}) if copies else NO_WORKSPACE
+def workspace_for(copies: dict[str, Copy], dealt: bool) -> Workspace:
+    """A counter lies at its start."""
+    if not (copies or dealt):
+        return NO_WORKSPACE
+    return Workspace((COUNTER_REGION if dealt else {}) | {name: copy.size for name, copy in copies.items()})
 
 
 def staged(
@@ -101,7 +98,8 @@ class KernelCall:
     def __init__(self, product: Product, plan: Plan, device: Device, inputs: dict[int, torch.Tensor], out: Any) -> None:
         """`inputs` and `out` are examples, read only for their sizes."""
         given = NULL_SLOT if product.problem.traits.scaled or product.out.quantized or ROWS in inputs else A_SCALES
-        self.run, self.workspace = bind(plan.launches[0], device, given), plan.workspace
+        once = plan.launches[: len(plan.launches) // (len(product.repeats) or 1)]
+        self.run, self.workspace = bind_all(once, device, given), plan.workspace
         self.output, self.where, self.scaled = product.out, product.a.device, product.problem.traits.scaled
         # Kept only where one launch on the caller's own memory will not do.
         self.product = product if product.a.copy or product.b.copy or product.repeats else None
@@ -123,9 +121,11 @@ class KernelCall:
             out = result.values
         target, scaled = out.data_ptr(), self.scaled
         a_values, b_values = (a.values, b.values) if scaled else (a, b)
+        memory: Any = self.workspace.obtain(self.where) if self.workspace.regions else None
         addresses: tuple[int, ...] = (
             0 if bias is None else bias.data_ptr(),
             0 if table is None else table.data_ptr(),
+            0 if memory is None else memory.data_ptr(),
             a_values.data_ptr(),
             b_values.data_ptr(),
             target,
@@ -141,7 +141,6 @@ class KernelCall:
             self.run(addresses)
             return result  # type: ignore[no-any-return]
 
-        memory = self.workspace.obtain(self.where)
         a_values = staged(a_values, "a", self.product.a.copy, self.workspace, memory)
         b_values = staged(b_values, "b", self.product.b.copy, self.workspace, memory)
         addresses = (*addresses[:A], a_values.data_ptr(), b_values.data_ptr(), *addresses[OUT:])

@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 from jitkern.gemm.config import Config
 from jitkern.gemm.division import divide
-from jitkern.gemm.problem import Load, Traits
+from jitkern.gemm.problem import Grouping, Load, Traits
 from jitkern.gemm.resources import STEP_BYTES, operand_extents, reads_old, resources
 from jitkern.runtime.device import H100_SMS
 from jitkern.runtime.integers import ceil_div
 
-# By their size, the clusters that fit any H100 at once. One cannot span two of its unequal groups of SMs.
-_RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 8: 15}
 _SPREAD = (0.62, 0.8, 0.93, 1.07, 1.22, 1.36)  # of groups' sizes, around the typical one
 _STRIP_ROWS = 8  # that the last strip of an uneven tile loads in vain
 
@@ -25,9 +23,9 @@ class Demand(NamedTuple):
     tensor_clocks: float
     shared_clocks: float
     lines: float
-    multicast_lines: float
-    boxes: float  # of an operand that is contiguous along M or N
-    narrow_lines: float  # that come in boxes of under 128 bytes
+    fetched_lines: float  # of those, its share of what a cluster loads from L2
+    boxes: float  # of an operand that is contiguous along M or N, which those of 64 bytes never limit
+    narrow_lines: float  # that wgmmas read in panels of under 128 bytes, the more the narrower
     column_scales: float
     scale_segments: float
     promotions: float  # of one warpgroup
@@ -54,15 +52,25 @@ class Demand(NamedTuple):
     last_wave: float  # as a share of a full one
     crowding: float  # 0 while the next kernel's blocks find idle SMs, and up to 1
     merging: float  # where a single wave's blocks start in order: the tiles along its shorter side
+    cluster: float  # its blocks
 
     one_wave: float
+    half_idle: float  # of the SMs, or more
     halved: float
     paired: float
+    by_turns: float
     split: float
     split_rereads: float
+    lone: float  # one consumer warpgroup
+    fixed_width: float  # 16-bit tiles that cannot be fitted to the waves
+    chosen_width: float  # each tile takes its own, by its tokens
     overlapped: float
     deferred: float
     pingpong: float
+    uneven: float
+    dealt: float
+    undealt_fp8: float  # dense, where SMs of unequal speed would gain from it too
+    drifting: float  # tiles take unequal times, in a fixed order
     wide_float32: float
     added_by_tma: float
     added_by_threads: float
@@ -84,7 +92,7 @@ def demand(traits: Traits, load: Load, config: Config, sms: int) -> Demand:
     m, n = operand_extents(traits, config)
     token_tile, weight_tile = (n, m) if swapped else (m, n)
     token_pair, weight_pair = (config.cluster_n, config.cluster_m) if swapped else (config.cluster_m, config.cluster_n)
-    clusters = max(1, sms * _RESIDENT_CLUSTERS[cluster] // H100_SMS)
+    clusters = config.resident_clusters(sms)
     weight_patches = ceil(features / weight_tile / weight_pair)
     others, uneven = weight_patches * load.groups, traits.uneven
 
@@ -104,6 +112,7 @@ def demand(traits: Traits, load: Load, config: Config, sms: int) -> Demand:
     rows, columns = (weights, tokens.loaded) if swapped else (tokens.loaded, weights)
     slabs, width = (m / 64, tokens.multiplied) if swapped else (tokens.multiplied / 64, n)
     a_panels, b_panels = needs.a.mn_major * rows / needs.a_strip, needs.b.mn_major * columns / needs.b_strip
+    fetched = rows / config.cluster_n + columns / config.cluster_m
     depth_lines = ceil_div(load.k * traits.a.dtype.itemsize, STEP_BYTES)
     steps = ceil_div(depth_lines, split)
     share = load.groups * H100_SMS / blocks / steps
@@ -112,9 +121,9 @@ def demand(traits: Traits, load: Load, config: Config, sms: int) -> Demand:
         tensor_clocks=slabs * 2 * width,
         shared_clocks=slabs * (64 + width) + rows + columns,
         lines=rows + columns,
-        multicast_lines=rows * (config.cluster_n > 1) + columns * (config.cluster_m > 1),
-        boxes=max(a_panels, b_panels),
-        narrow_lines=max(a_panels * (64 - needs.a_strip), b_panels * (64 - needs.b_strip)),
+        fetched_lines=fetched,
+        boxes=max(a_panels, b_panels * (needs.b_strip != 32)),
+        narrow_lines=needs.b.mn_major * slabs * 64 * (64 / needs.b_strip - 1),
         column_scales=slabs * width * by_column,
         scale_segments=slabs * n / gcd(n, 128) if traits.scaled and not by_column else 0,
         promotions=traits.scaled * m / 64 / config.consumers,
@@ -122,7 +131,7 @@ def demand(traits: Traits, load: Load, config: Config, sms: int) -> Demand:
         sliver=(token_tile - tokens.loaded) / 128 if uneven and not swapped else 0,
         read_lines=(load.m + features) * depth_lines * share,
         reread_lines=(load.m * (1 - 1 / weight_patches) + features * (1 - 1 / tokens.patches)) * depth_lines * share,
-        shared_lines=(rows / config.cluster_n + columns / config.cluster_m) * min(tokens.patches - 1, 1),
+        shared_lines=fetched * min(tokens.patches - 1, 1),
         written_lines=load.m * features * out_bytes / 128 * share,
         steps=steps,
         stages=config.stages,
@@ -137,14 +146,24 @@ def demand(traits: Traits, load: Load, config: Config, sms: int) -> Demand:
         last_wave=min(waves - full_waves, 1),
         crowding=min(max(2 * blocks / sms - 1, 0), 1),
         merging=min(tokens.patches, weight_patches) if one_wave and cluster == 1 else 0,
+        cluster=cluster,
         one_wave=one_wave,
+        half_idle=2 * blocks <= sms,
         halved=needs.resident_blocks > 1,
-        paired=token_pair * weight_pair > 1,
+        paired=token_pair * weight_pair == 2,
+        by_turns=token_pair * weight_pair > 2,
         split=split > 1,
         split_rereads=split > 1 and tokens.patches > 1,
+        lone=config.consumers == 1,
+        fixed_width=not (swapped or traits.scaled or uneven),
+        chosen_width=swapped and uneven,
         overlapped=config.schedule == "overlapped",
         deferred=config.schedule == "deferred",
         pingpong=config.schedule == "pingpong",
+        uneven=uneven,
+        dealt=config.dealt,
+        undealt_fp8=traits.scaled and traits.grouping == Grouping.batch and not config.dealt,
+        drifting=traits.grouping != Grouping.batch and not config.dealt and not one_wave,
         wide_float32=traits.out_dtype.itemsize > 2 and not swapped,
         added_by_tma=traits.accumulate and not by_threads,
         added_by_threads=by_threads,

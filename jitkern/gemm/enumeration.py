@@ -1,6 +1,7 @@
 """The configs that are legal for a problem."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from jitkern.fp8 import SCALE_BLOCK
@@ -13,6 +14,7 @@ from jitkern.gemm.resources import (
     is_staged,
     least_epilogue_bytes,
     live_registers,
+    message_bytes,
     out_transposed,
     stage_bytes,
     tile_registers,
@@ -26,16 +28,20 @@ def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
     return [
         config
         for config in _configs(traits._replace(m=0, n=traits.n if traits.gate == Gate.halves else 0, k=0))
-        # A split has no loop over tiles, so all of its clusters must fit at once.
-        if config.cluster * (config.patches(load.m, load.n) * load.groups if config.split > 1 else 1) <= sms
+        if config.cluster * (config.patches(load.m, load.n) * load.groups if _takes_one_wave(config) else 1) <= sms
     ]
+
+
+def _takes_one_wave(config: Config) -> bool:
+    """A split has no loop over tiles. Clusters past two leave SMs unused, which pays only where L2 sets the time."""
+    return config.split > 1 or config.cluster > 2
 
 
 # The tiles that won somewhere in sweeps on an H100: (block_m, consumers, block_n...). Each one listed is a kernel that
 # some token count will need, so a near-duplicate costs more in warm-up than it gains.
 Tiles = dict[str, list[tuple[int, ...]]]
 _HALF_TILES: Tiles = {
-    "wide": [(64, 1, 64, 96, 128, 144), (128, 2, 64, 96, 128, 144, 160, 192, 224, 256), (192, 3, 192)],
+    "wide": [(64, 1, 64, 80, 96, 128, 144), (128, 2, 64, 80, 96, 128, 144, 160, 192, 224, 256)],
     "skinny": [
         (64, 1, 32, 64, 96, 128),
         (128, 2, 64, 96, 128, 160, 192, 224, 256),
@@ -44,7 +50,7 @@ _HALF_TILES: Tiles = {
     ],
 }
 _FP8_TILES: Tiles = {
-    "wide": [(64, 1, 64, 96, 128, 144), (128, 2, 32, 64, 96, 128, 160, 192), (192, 3, 128), (256, 2, 112, 128)],
+    "wide": [(64, 1, 48, 64, 96, 128), (128, 2, 32, 64, 96, 128, 160, 192), (192, 3, 96, 128), (256, 2, 128)],
     "skinny": [(64, 1, 16, 32, 64, 128), (128, 2, 64, 96, 128, 192), (192, 3, 128)],
 }
 # Of the output, so each takes twice its width of weights.
@@ -52,7 +58,6 @@ _GATED_TILES: Tiles = {
     "wide": [(64, 1, 32, 64, 96, 128), (128, 2, 64, 96, 128)],
     "skinny": [(64, 1, 16, 32, 64), (128, 2, 64, 96, 128)],
 }
-_SPLITS = (2, 3, 4, 5, 8)
 _MOST_STAGES = 16
 _MOST_GATHERED = 128  # tokens, whose places fill the registers of two loading warps
 
@@ -61,23 +66,31 @@ _MOST_GATHERED = 128  # tokens, whose places fill the registers of two loading w
 def _configs(traits: Traits) -> list[Config]:
     configs = []
     for tile in _tilings(traits):
-        sizes = (tile.family, tile.block_m, tile.block_n, tile.consumers)
-        variants = [(tile.schedule, *pair, 1) for pair in _pairs(traits, tile)]
-        if traits.grouping == Grouping.batch and not traits.quantized and tile.block_m <= 128 and tile.block_n <= 144:
-            schedule = "overlapped" if tile.schedule == "overlapped" else "plain"
-            variants += [(schedule, 1, 1, split) for split in _SPLITS]
-        for variant in variants:
-            configs += [Config(*sizes, *variant, stages) for stages in _stage_counts(traits, Config(*sizes, *variant))]
+        variants = [replace(tile, cluster_m=down, cluster_n=across) for down, across in _clusters(traits, tile)]
+        if traits.grouping != Grouping.batch or (traits.scaled and tile.block_m * tile.block_n >= 128 * 128):
+            variants += [replace(variant, dealt=True) for variant in variants]
+        schedule = "overlapped" if tile.schedule == "overlapped" else "plain"
+        variants += [replace(tile, schedule=schedule, split=split) for split in _splits(traits, tile)]
+        configs += [replace(each, stages=stages) for each in variants for stages in _stage_counts(traits, each)]
     return list(dict.fromkeys(configs))
 
 
-def _pairs(traits: Traits, tile: Config) -> list[tuple[int, int]]:
+def _splits(traits: Traits, tile: Config) -> tuple[int, ...]:
+    if traits.grouping != Grouping.batch or traits.quantized or tile.block_m > 128 or tile.block_n > 192:
+        return ()
+    return (2, 3, 4, 5, 8) if tile.block_n <= 144 else (2, 3) if tile.swapped and not traits.scaled else ()
+
+
+def _clusters(traits: Traits, tile: Config) -> list[tuple[int, int]]:
     """The values of cluster_m and cluster_n."""
     # Gathered tokens cannot be multicast, and blocks that share weights would wait on each other's gathers.
     pairs = [] if traits.gathered else [(2, 1), (1, 2)] if tile.block_n >= 64 else [(2, 1)]
     if traits.uneven and not traits.scaled:  # a group with an odd number of tiles would cost one more
         pairs = [pair for pair in pairs if pair[tile.swapped] == 1]
-    return [(1, 1), *pairs]
+    # Small tiles load so much that L2 sets the time of a single wave.
+    small = tile.swapped and tile.block_m == 64 and tile.block_n >= 96
+    crowds = small and traits.grouping == Grouping.batch and traits.parts == 1 and not traits.scaled
+    return [(1, 1), *pairs, *([(4, 1), (4, 2)] if crowds else [])]
 
 
 def _tilings(traits: Traits) -> Iterator[Config]:
@@ -90,8 +103,6 @@ def _tilings(traits: Traits) -> Iterator[Config]:
             for block_n in block_ns:
                 if traits.gathered and (block_n if family == "skinny" else block_m) > _MOST_GATHERED:
                     continue
-                if traits.uneven and family == "wide" and block_m == block_n == 192:
-                    continue  # a group's last few tokens would cost a large tile
                 if traits.quantized and block_n != SCALE_BLOCK:
                     continue
                 tile = partial(Config, family, block_m, block_n, consumers)
@@ -124,13 +135,13 @@ def _fits_registers(traits: Traits, config: Config) -> bool:
 
 def _stage_counts(traits: Traits, config: Config) -> list[int]:
     """As many as fit an SM; as many as fit half of one; or one fewer, which leaves room to store a tile at once."""
-    fixed = config.consumers * least_epilogue_bytes(traits, config) + 8
+    fixed = config.consumers * least_epilogue_bytes(traits, config) + message_bytes(config)
     each = stage_bytes(traits, config)
     most, in_half = (min((room - fixed) // each, _MOST_STAGES) for room in (MAX_SHARED_BYTES, HALF_SHARED_BYTES))
     if traits.gathered:
         return [most if config.swapped else min((GATHER_SHARED_BYTES - fixed) // each, most)]
     # Only in clusters, which the GPU spreads over its SMs. Lone blocks that start early can pair up on a few.
-    if in_half >= 5 and fits_half(traits, config) and config.cluster > 1:
+    if in_half >= 5 and fits_half(traits, config) and (config.cluster == 2 or config.split > 1) and not config.dealt:
         return [in_half, most]
     if config.split == 1 and config.schedule != "deferred" and 4 <= most <= 5:
         return [most - 1, most]

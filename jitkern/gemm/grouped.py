@@ -259,6 +259,8 @@ def _validate(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, option
         # Few spans reach few groups. In powers of two, so that warm-up has few counts to try.
         active = min(groups, power_of_two_above(entries)) if grouping == Grouping.spans else groups
         typical = ceil_div(m, active or 1) if along_m else m
+        if width == 4:  # some of those rows are padding, most likely to DeepGEMM's 128
+            typical -= min(typical, 128) * 3 // 8
         each = typical if expected_rows is None or grouping == Grouping.batch else min(expected_rows, m)
         load = Load(rounded(each), n, max(k, 1), active)
     # With offsets, one more group stands for the rows past the last.

@@ -10,7 +10,8 @@ from jitkern.gemm.config import Config
 from jitkern.gemm.division import divide
 from jitkern.gemm.problem import Form, Grouping, Order, Problem, Strides, Traits
 from jitkern.gemm.resources import STEP_BYTES, Resources, reads_old, resources
-from jitkern.gemm.slots import A_SCALES, B_SCALES, BIAS, OUT, OUT_SCALES, ROWS, SLOTS_PER_PROBLEM, TABLE, A, B
+from jitkern.gemm.slots import A_SCALES, B_SCALES, BIAS, COUNTER, OUT, OUT_SCALES, ROWS, SLOTS_PER_PROBLEM, TABLE, A, B
+from jitkern.runtime.counter import reset_launch
 from jitkern.runtime.integers import INT32_MAX, ceil_div, check_limit, round_up
 from jitkern.runtime.kernel import Kernel
 from jitkern.runtime.launch import NULL_SLOT, Launch
@@ -22,7 +23,9 @@ LIST_CAPACITY = 43  # problems whose descriptors fit one kernel's parameters
 
 _PREFETCH_BYTES = 96 * 1024  # for each block: about what memory delivers in the gap between two kernels
 _LEAD_STEPS = 4
-_SHARED_ROWS = 16  # two blocks each load half of a tile, and a swizzled box starts on a multiple of 8 rows
+_SWIZZLED_ROWS = 8  # a block's share of a tile starts on a multiple of this
+_FLUSH_PERIOD, _FLUSH_NANOSECONDS = 2**17, 22_000  # in the second, weights replace all that L2 holds
+_DEEP = 1536  # from this K on, the loads of uneven groups gain more from a stage than the wgmmas do
 _BAND_ROWS = 2048  # makes a wave of large tiles square
 _BAND_BYTES = 6 * 2**20  # a taller band pays while it stays in L2
 
@@ -54,6 +57,7 @@ class Common(NamedTuple):
     b_batches: Int32
     across: Int32
     loaded_width: Int32
+    flush_nanoseconds: Int32
     band: Int32
     prefetch_steps: Int32
     lead_steps: Int32
@@ -97,6 +101,9 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "CLUSTER_M": config.cluster_m,
             "CLUSTER_N": config.cluster_n,
             "SPLIT": config.split,
+            "DEALT": config.dealt,
+            "RELEASES_EARLY": traits.uneven and not traits.scaled and config.team > 1 and traits.k >= _DEEP,
+            "FLUSH_PERIOD": _FLUSH_PERIOD,
             "STAGES": config.stages,
             "A_MN_MAJOR": needs.a.mn_major,
             "B_MN_MAJOR": needs.b.mn_major,
@@ -117,7 +124,7 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
             "CONSUMER_REGISTERS": needs.registers[1],
             "SPARE_REGISTERS": needs.spare_registers,
         },
-        parameters=Parameters(5 * capacity, 3 * capacity + 5, (Shape,) * capacity + (Common,)),
+        parameters=Parameters(5 * capacity, 3 * capacity + 6, (Shape,) * capacity + (Common,)),
         threads=needs.threads,
         shared_bytes=needs.shared_bytes,
         cluster=config.cluster,
@@ -127,8 +134,10 @@ def specialise(traits: Traits, config: Config) -> tuple[Kernel, Resources]:
     return kernel, needs
 
 
-def describe_launch(problems: Sequence[Problem], positions: Sequence[int], config: Config, sms: int) -> Launch:
-    """One launch for problems of the same traits. `positions` are their places among the call's addresses."""
+def describe_launches(
+    problems: Sequence[Problem], positions: Sequence[int], config: Config, sms: int
+) -> tuple[Launch, ...]:
+    """For problems of the same traits. `positions` are their places among the call's addresses."""
     first = problems[0]
     kernel, needs = specialise(first.traits, config)
     listed = first.traits.grouping == Grouping.list
@@ -136,8 +145,8 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
     across = loaded_width = 0
     if first.traits.edges_known and len(needs.widths) > 1:
         down = config.patches(1, first.n) * first.groups
-        across, widest = divide(first.m, needs.widths, config.cluster_n, down, sms // config.cluster)
-        loaded_width = round_up(widest, _SHARED_ROWS) if config.cluster_m > 1 else widest
+        across, widest = divide(first.m, needs.widths, config.cluster_n, down, config.resident_clusters(sms))
+        loaded_width = round_up(widest, _SWIZZLED_ROWS * shares) if (shares := _shares(config)[1]) > 1 else widest
         patches = down * across
     else:
         patches = sum([_most_patches(each, config) for each in problems])
@@ -148,7 +157,7 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
     offsets = [SLOTS_PER_PROBLEM * position for position in (*positions, *(positions[0],) * spare)]
     roles = (B, A, B, A, OUT, OUT, B_SCALES, A_SCALES) if config.swapped else (A, B, A, B, OUT, OUT, A_SCALES, B_SCALES)
     rare = (ROWS, A, OUT_SCALES) if first.traits.gathered or first.traits.quantized else (NULL_SLOT,) * 3
-    slots = (*[role + offset for role in roles for offset in offsets], BIAS, TABLE, *rare)
+    slots = (*[role + offset for role in roles for offset in offsets], BIAS, TABLE, COUNTER, *rare)
 
     a, b = (first.b, first.a) if config.swapped else (first.a, first.b)
     blocks = min(patches, sms // config.cluster) * config.cluster
@@ -164,9 +173,11 @@ def describe_launch(problems: Sequence[Problem], positions: Sequence[int], confi
         b.batches,
         across,
         loaded_width,
+        _flush_nanoseconds(first),
         *_pacing(first, config, one_wave),
     )
-    return Launch(kernel, blocks, slots, sum(maps, ()), (*shapes, common))
+    launch = Launch(kernel, blocks, slots, sum(maps, ()), (*shapes, common))
+    return (reset_launch(COUNTER), launch) if config.dealt else (launch,)
 
 
 def _pacing(problem: Problem, config: Config, one_wave: bool) -> tuple[int, int, int]:
@@ -187,6 +198,22 @@ def _pacing(problem: Problem, config: Config, one_wave: bool) -> tuple[int, int,
     return band, 0, lead
 
 
+def _flush_nanoseconds(problem: Problem) -> int:
+    """For how much of each period weights that are read once go through L2 like any other data."""
+    traits, load = problem.traits, problem.load
+    tokens = problem.m if traits.grouping in (Grouping.offsets, Grouping.spans) else load.m * load.groups
+    stored = tokens * load.n * traits.out_dtype.itemsize
+    if stored < 10e6:  # these stay in L2
+        return 0
+    read = load.groups * load.n * load.k * traits.parts * traits.b.dtype.itemsize
+    return _FLUSH_PERIOD if stored > max(25e6, read / 12) else _FLUSH_NANOSECONDS
+
+
+def _shares(config: Config) -> tuple[int, int]:
+    """The parts in which a tile of A, and one of B, are loaded. Past a pair, blocks take turns at whole tiles."""
+    return (config.cluster_n, config.cluster_m) if config.cluster == 2 else (1, 1)
+
+
 def _most_patches(problem: Problem, config: Config) -> int:
     if problem.traits.grouping in (Grouping.offsets, Grouping.spans):
         return config.patches(problem.m, problem.n) + config.patches(1, problem.n) * problem.groups
@@ -205,8 +232,9 @@ def _entry(problem: Problem, config: Config, needs: Resources, loaded_width: int
     if traits.edges_known:
         a_strip = a_strip if needs.a.mn_major else rows % config.block_m or a_strip
         b_strip = b_strip if needs.b.mn_major or len(needs.widths) > 1 else columns % config.block_n or b_strip
-    a_map, a_strips = _operand_maps(needs.a, a, a_extent, depth, config.block_m, a_strip, config.cluster_n)
-    b_map, b_strips = _operand_maps(needs.b, b, b_extent, depth, loaded_width, b_strip, config.cluster_m)
+    a_shares, b_shares = _shares(config)
+    a_map, a_strips = _operand_maps(needs.a, a, a_extent, depth, config.block_m, a_strip, a_shares)
+    b_map, b_strips = _operand_maps(needs.b, b, b_extent, depth, loaded_width, b_strip, b_shares)
     batches, size = groups if batch_stride else 1, traits.out_dtype.itemsize
     # The stride of a dimension of size 1 is arbitrary, and may be one that TMA refuses.
     row_stride, column_stride = row_stride if rows > 1 else 0, column_stride if columns > 1 else 0
@@ -221,14 +249,14 @@ def _entry(problem: Problem, config: Config, needs: Resources, loaded_width: int
 
 
 def _operand_maps(
-    form: Form, strides: Strides, extent: int, depth: int, block: int, strip: int, sharers: int
+    form: Form, strides: Strides, extent: int, depth: int, block: int, strip: int, shares: int
 ) -> tuple[TensorMap, TensorMap]:
     """For a block's share of a whole tile, and for a strip of one."""
     layout, size = (strides.pitch, strides.batches, strides.batch), form.dtype.itemsize
     if form.mn_major:
-        panels = _map(form.dtype, extent, *layout, strip * size, STEP_BYTES // size // sharers)
+        panels = _map(form.dtype, extent, *layout, strip * size, STEP_BYTES // size // shares)
         return panels, panels
-    return _map(form.dtype, depth, *layout, STEP_BYTES, block // sharers), _map(
+    return _map(form.dtype, depth, *layout, STEP_BYTES, block // shares), _map(
         form.dtype, depth, *layout, STEP_BYTES, strip
     )
 

@@ -10,21 +10,16 @@ from jitkern.errors import JitkernError
 from jitkern.fp8 import FP8_TYPES, Matrix
 from jitkern.gemm.call import matrix_signature, staged, workspace_for
 from jitkern.gemm.cost import choose, rounded
-from jitkern.gemm.launch import LIST_CAPACITY, describe_launch
+from jitkern.gemm.launch import LIST_CAPACITY, describe_launches
 from jitkern.gemm.operands import Copy, Output, read_operands, read_output
 from jitkern.gemm.problem import Grouping, Load, Problem, Traits
-from jitkern.gemm.slots import (
-    SLOTS_PER_PROBLEM,
-    A,
-    listed_by_slot,
-    listed_name,
-    refuse_listed_overlap,
-)
+from jitkern.gemm.slots import COUNTER, SLOTS_PER_PROBLEM, A, listed_by_slot, listed_name, refuse_listed_overlap
 from jitkern.operators import differentiable, dispatch, intercepted
 from jitkern.reference import gemm as reference
 from jitkern.runtime.arguments import FLOAT_TYPES, check_tensor, needs_gradient, span
 from jitkern.runtime.device import Target, target_for
 from jitkern.runtime.integers import ceil_div
+from jitkern.runtime.launch import Launch
 from jitkern.runtime.memo import Memo, signature
 from jitkern.runtime.memory import addresses_of, mark_modified, new_tensor
 from jitkern.runtime.plan import Plan
@@ -44,17 +39,17 @@ class Listing(NamedTuple):
 
     def plan(self, target: Target) -> Plan:
         alike = {} if target.selection.reference else positions_by_traits(self.problems)
-        launches, configs = [], []
+        launches: list[Launch] = []
+        configs = []
         for traits, positions in alike.items():
             configs.append(choose(traits, list_load([self.problems[i] for i in positions]), target))
             positions.sort(key=lambda position: -self.problems[position].k)  # long tiles first
             count = ceil_div(len(positions), LIST_CAPACITY)
             for share in (positions[first::count] for first in range(count)):
-                launches.append(describe_launch([self.problems[i] for i in share], share, configs[-1], target.sms))
+                launches += describe_launches([self.problems[i] for i in share], share, configs[-1], target.sms)
         config = configs[0] if len(configs) == 1 else configs
-        return Plan(
-            "grouped_gemm", f"a list of {len(self.problems)}", config, tuple(launches), workspace_for(self.copies)
-        )
+        workspace = workspace_for(self.copies, any(each.dealt for each in configs))
+        return Plan("grouped_gemm", f"a list of {len(self.problems)}", config, tuple(launches), workspace)
 
 
 def positions_by_traits(problems: Sequence[Problem]) -> dict[Traits, list[int]]:
@@ -150,8 +145,8 @@ def _prepare(a: Sequence[Any], b: Sequence[Any], outs: Sequence[Any] | None, acc
             for operands in zip(a, b, outs, strict=True):
                 reference.gemm(*operands, accumulate=accumulate)
             return outs
-        if copied:
-            memory = workspace.obtain(where)
+        if workspace.regions:
+            tensors[COUNTER] = memory = workspace.obtain(where)
             for slot, name in copied.items():
                 tensors[slot] = staged(tensors[slot], name, copies[name], workspace, memory)
             addresses = addresses_of(tensors)

@@ -48,7 +48,7 @@ def resources(traits: Traits, config: Config) -> Resources:
     a, b = (traits.b, traits.a) if config.swapped else (traits.a, traits.b)
     a_segment, b_segment = _segments(traits, config)
     piece_n = _piece_n(traits, config)
-    ring_bytes = config.stages * stage_bytes(traits, config) + 8
+    ring_bytes = config.stages * stage_bytes(traits, config) + message_bytes(config)
     least = least_epilogue_bytes(traits, config)
     halved = ring_bytes + config.consumers * least <= HALF_SHARED_BYTES and fits_half(traits, config)
     staged_pieces, rounds, eager_rounds, epilogue_bytes = 0, 0, 0, least
@@ -162,6 +162,11 @@ def stage_bytes(traits: Traits, config: Config) -> int:
     return sum(extents) * STEP_BYTES + (scales if traits.scaled else 0) + 16
 
 
+def message_bytes(config: Config) -> int:
+    """The barrier for a split's sums, and the ring that tiles are dealt through."""
+    return 8 + 64 * config.dealt
+
+
 def _segments(traits: Traits, config: Config) -> tuple[int, int]:
     """How many of a tile's rows, and of its columns, are sure to share a scale."""
     tokens, weights = 1 if traits.uneven else traits.a.granule or 1, traits.b.granule or 1
@@ -180,8 +185,8 @@ def widths(traits: Traits, config: Config) -> range:
     if traits.edges_known:  # the launcher divides the tokens, and other kernels have the narrower widths
         flexible = widest >= 96 and config.split == 1 and not (traits.scaled or column_major)
         return range(widest - 24, widest + 1, 8) if flexible else fixed
-    if traits.grouping == Grouping.list and (column_major or traits.a.granule > 1):
-        return fixed  # tiles must start on a whole piece of the output, and on a block of scales
+    if traits.grouping == Grouping.list and (column_major or traits.scaled):
+        return fixed  # tiles must start on a whole piece of the output, and in FP8 several widths would spill
     if widest <= 128:
         return range(16, widest + 1, 16)
     # In 16 bits, a tile of under half the width waits on its weights anyway.

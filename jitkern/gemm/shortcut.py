@@ -43,11 +43,17 @@ class Shortcut:
             ):
                 return None
             mark_modified((out,))
-        self.run((added, 0, left, right, target))
+        self.run((added, 0, 0, left, right, target))
         return out  # type: ignore[no-any-return]
 
 
 def shortcut_for(call: Call, a: Any, b: Any, bias: Any, out: Any) -> Shortcut | None:
-    if not isinstance(call, KernelCall) or call.product or call.scaled or call.output.quantized:
+    if (
+        not isinstance(call, KernelCall)
+        or call.product
+        or call.workspace.regions
+        or call.scaled
+        or call.output.quantized
+    ):
         return None
     return Shortcut(call, a, b, bias, out) if out is None or is_aligned(out) else None

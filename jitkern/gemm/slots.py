@@ -8,13 +8,13 @@ import torch
 from jitkern.fp8 import Fp8, Matrix
 from jitkern.runtime.arguments import check_disjoint
 
-# These two, then the next five for each problem.
-BIAS, TABLE = 0, 1
-A, B, OUT, A_SCALES, B_SCALES = range(2, 7)
+# These three, then the next five for each problem.
+BIAS, TABLE, COUNTER = range(3)
+A, B, OUT, A_SCALES, B_SCALES = range(3, 8)
 SLOTS_PER_PROBLEM = 5
-ROWS, OUT_SCALES = 7, 8  # follow only where a product has one of them
+ROWS, OUT_SCALES = 8, 9  # follow only where a product has one of them
 
-NO_BIAS_OR_TABLE = (0, 0)  # to put before the problems' own addresses
+NO_BIAS_OR_TABLE = (0, 0)  # a list's first addresses
 
 # A list puts the problem's position in the braces.
 _NAMES = {
@@ -59,7 +59,7 @@ def refuse_listed_overlap(tensors: Sequence[Any], addresses: Sequence[int], span
     open_outputs: list[int] = []
     open_inputs: list[int] = []
     for slot in sorted((slot for slot, size in enumerate(spans) if size), key=addresses.__getitem__):
-        start, is_output = addresses[slot], slot % SLOTS_PER_PROBLEM == OUT
+        start, is_output = addresses[slot], (slot - OUT) % SLOTS_PER_PROBLEM == 0
         for others in (open_outputs, open_inputs) if is_output else (open_outputs,):
             others[:] = [other for other in others if addresses[other] + spans[other] > start]
             for other in others:

@@ -38,9 +38,9 @@ def bind(launch: Launch, device: Device, given: int = NULL_SLOT) -> Bound:
     return lambda addresses: run(blocks, pack_into, interleave(addresses + fixed))
 
 
-def bind_all(launches: Sequence[Launch], device: Device) -> Bound:
+def bind_all(launches: Sequence[Launch], device: Device, given: int = NULL_SLOT) -> Bound:
     """For launches that follow each other on the same addresses."""
-    runs = [bind(launch, device) for launch in launches]
+    runs = [bind(launch, device, given) for launch in launches]
 
     def run_all(addresses: tuple[int, ...]) -> None:
         for run in runs:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any, Literal, Self
 
 import torch
@@ -12,9 +11,8 @@ import torch
 from jitkern.errors import JitkernError
 from jitkern.fp8 import SCALE_BLOCK, Fp8, Matrix, scales_shape
 from jitkern.gemm.config import Config
-from jitkern.gemm.cost import microseconds, rounded
+from jitkern.gemm.cost import estimates, rounded
 from jitkern.gemm.dense import gemm
-from jitkern.gemm.enumeration import legal_configs
 from jitkern.gemm.grouped import grouped_gemm
 from jitkern.gemm.launch import LIST_CAPACITY
 from jitkern.gemm.lists import list_load, validate_list
@@ -94,10 +92,7 @@ class Product(Shape):
         return list(self.estimates(sms))
 
     def estimates(self, sms: int) -> dict[Config, float]:
-        """The cost model's microseconds for each legal config, fastest first."""
-        traits, load = self.ranked_on()
-        times = {config: microseconds(traits, load, config, sms) for config in legal_configs(traits, load, sms)}
-        return dict(sorted(times.items(), key=itemgetter(1)))
+        return estimates(*self.ranked_on(), sms)
 
     def ranked_on(self) -> tuple[Traits, Load]:
         problem = self.plan().problem

@@ -22,6 +22,7 @@ from jitkern.warmup.verify import error_of, tolerance_of
 LEAST_GAIN = 1.02  # repeated timings differ by about this much
 
 _EXPERTS_PER_TOKEN = 8
+_FINALISTS = 4
 _MOST_INPUT_SETS = 256
 _CHECKED_GROUPS = 4  # the reference widens all of b to float32, and a kernel does not depend on the number of groups
 
@@ -72,10 +73,7 @@ def run(trial: Trial, device: torch.device) -> Outcome:
         sets = min(timing.input_sets(trial.nbytes), _MOST_INPUT_SETS)
         tensors = Tensors(device)
         calls = [shape.call(tensors) for _ in range(sets)]
-        rough = measure(shape.operation, calls, trial.configs, 400, 3)
-        # The least of many noisy times is too low, so the best few are measured afresh.
-        finalists = list(dict.fromkeys([current, *sorted(rough, key=rough.__getitem__)[:2]]))
-        times = measure(shape.operation, calls, finalists, timing.GRAPH_MICROSECONDS, timing.REPLAYS)
+        _, times = race(shape.operation, calls, trial.configs)
         del calls
         best = min(times, key=times.__getitem__)
         if times[current] <= LEAST_GAIN * times[best]:
@@ -88,6 +86,16 @@ def run(trial: Trial, device: torch.device) -> Outcome:
     comment = f"{times[best]:.1f} us, was {times[current]:.1f}"
     tuned.store(cache.written_folder(), best, comment, shape.operation, sms, *shape.ranked_on())
     return outcome("stored")
+
+
+def race(
+    operation: str, calls: timing.Calls, configs: Sequence[Config]
+) -> tuple[dict[Config, float], dict[Config, float]]:
+    """Rough microseconds for all configs, and careful ones for the first and the fastest few."""
+    rough = measure(operation, calls, configs, 400, 3)
+    # The least of many noisy times is too low, so the best few are measured afresh.
+    finalists = list(dict.fromkeys([configs[0], *sorted(rough, key=rough.__getitem__)[:_FINALISTS]]))
+    return rough, measure(operation, calls, finalists, timing.GRAPH_MICROSECONDS, timing.REPLAYS)
 
 
 def measure(

@@ -4,7 +4,8 @@
 // that registers hold, and pairs of blocks multicast the operand that they share. Blocks are persistent: loaders feed
 // a ring of stages by TMA, across tile borders, and consumer warpgroups only issue wgmmas. The epilogue hides under the
 // next tile (DEFERRED) or under the other warpgroup's (PINGPONG). A part-filled last wave takes as long as a full one,
-// so with the tokens along the columns (SWAPPED), their tiles are as wide as fills whole waves (FLEXIBLE).
+// so with the tokens along the columns (SWAPPED), their tiles are as wide as fills whole waves (FLEXIBLE). Uneven tiles
+// go to whichever block is free (DEALT).
 //
 // With few tokens, the time is that of reading the weights once. They take wgmma's 64-row side (SWAPPED), so that no
 // work is spent on padding, and a cluster splits K (SPLIT) until every SM streams. Such a block uses half an SM, so the
@@ -38,33 +39,40 @@ INLINE void prefetch(bool weights, const Params& p, Shared shared, const Work& t
         boxes.for_each([&](Coordinates at, u32) { tma_prefetch(*boxes.map, at); });
 }
 
+// Weights that are read once leave L2 first, so results gather there. Written back a few at a time, those cost memory
+// three times as much as in a burst. So in a part of each period, all blocks load weights that push the results out.
+INLINE Eviction eviction_now(const Params& p) {
+    const u32 flush = SPLIT > 1 || LOADS_BY_TURNS ? 0 : p.common.flush_nanoseconds;  // one wave stores little
+    return flush && shuffle(nanoseconds(), 0) % FLUSH_PERIOD < flush ? Eviction::normal : Eviction::first;
+}
+
 // A warp for each operand: one that issued both would take longer over a step than a small tile's wgmmas do.
 INLINE void load_operand(bool weights, const Params& p, Shared shared, Scheduler scheduler) {
+    const bool draws = DEALT && weights;
     Slot<STAGES> slot;
     for (const Work& tile = scheduler.tile; !scheduler.done; scheduler.advance(p)) {
         Boxes boxes = boxes_of(weights, p, shared, tile);
-        const Eviction eviction = weights && tile.weights_read_once ? Eviction::first : Eviction::normal;
         const int lead = weights ? p.common.lead_steps : 0;
+        const int draw_at = lesser(tile.steps(), Dealer::LEAD_STEPS);
+        u32 drawn = 0;
+        if (draws && draw_at == 0) Dealer::draw(p, drawn);
 #pragma unroll 1
         for (int left = tile.steps(); left > 0; --left, slot.next(), boxes.next_step()) {
             shared.ring().wait_empty(slot);
             const u32 full = shared.ring().full(slot.stage);
             if (elect_one()) barrier_arrive_expecting(full, boxes.bytes);
-            boxes.for_each([&](Coordinates at, u32 address) {
-                address += slot.stage * Shared::STAGE_BYTES;
-                if (boxes.multicast) {
-                    if (elect_one()) tma_load_multicast(address, *boxes.map, at, full, 0b11, eviction);
-                } else if (elect_one()) {
-                    tma_load(address, *boxes.map, at, full, eviction);
-                }
-            });
+            const Eviction eviction = weights && tile.weights_read_once ? eviction_now(p) : Eviction::normal;
+            if (boxes.is_own_turn(left)) boxes.load(slot.stage * Shared::STAGE_BYTES, full, eviction);
             // No sooner, so that the next kernel's prefetch fills the gap between the two and competes with neither.
             if (left == lead) let_next_kernel_start();
+            if (draws && left == draw_at) Dealer::draw(p, drawn);
         }
+        if (draws) scheduler.dealer.deal(drawn);
     }
     if (weights) {
         if (p.common.lead_steps >= 0) let_next_kernel_start();
         shared.ring().drain(slot);
+        if constexpr (DEALT) scheduler.dealer.drain();
     }
 }
 
@@ -100,14 +108,19 @@ template <bool OF_A, bool OF_B> INLINE void load_scales(const Params& p, Shared 
         });
 }
 
-// The four warps of the producer. Scales have two where they can, since their pointers crowd one warp's registers.
+// Of the producer's four warps. Scales have two where they can, since their pointers crowd one warp's registers.
+constexpr int PRODUCER_WARPS = SCALED ? 4 : GATHERED ? 3 : 2;
+
 INLINE void produce(int warp, const Params& p, Shared shared, Scheduler scheduler) {
     if constexpr (GATHERED) {
         if (warp == 0) load_operand(true, p, shared, scheduler);
         else if (warp == 1) load_scales<true, true>(p, shared, scheduler);
         else gather_tokens(p, shared, scheduler);
     } else {
-        if (warp <= 1) load_operand(warp == 0, p, shared, scheduler);
+        // One loop for both compiles faster, but is too slow for the short steps of a large cluster.
+        if (LOADS_BY_TURNS && warp == 0) load_operand(true, p, shared, scheduler);
+        else if (LOADS_BY_TURNS && warp == 1) load_operand(false, p, shared, scheduler);
+        else if (warp <= 1) load_operand(warp == 0, p, shared, scheduler);
         else if (warp == 2) load_scales<true, false>(p, shared, scheduler);
         else load_scales<false, true>(p, shared, scheduler);
     }
@@ -169,26 +182,30 @@ KERNEL(Params, p) {
     constexpr int LOADER = 4 * CONSUMERS;
     const Shared shared;
     const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that it is uniform
-    Scheduler scheduler;
-    if constexpr (STARTS_EARLY) scheduler.advance(p);
+    Scheduler scheduler;  // a zeroed tile would keep the fixed sizes from being constants
+    scheduler.dealer = shared.dealer();
+    if constexpr (STARTS_EARLY) scheduler.start(p);
     if (warp == LOADER || warp == LOADER + 1) {
         if (elect_one()) prefetch(warp == LOADER, p, shared, scheduler.tile);
     } else if (warp == 0 && elect_one()) {
         if constexpr (STAGED) prefetch_map(p.d[0]);
         shared.ring().init((GATHERED ? 1 + Gather::LANES : 2) + ScalesA::ARRIVALS + ScalesB::ARRIVALS, 4 * TEAM);
         if constexpr (SPLIT > 1) barrier_init(shared.sums_barrier(), 4 * CONSUMERS);
+        if constexpr (DEALT) shared.dealer().ring().init(1, 4 * CONSUMERS + PRODUCER_WARPS);
         fence_barrier_init();
     }
     sync_block();
     if constexpr (CLUSTER > 1) sync_cluster();
     wait_for_previous_kernel();
-    if constexpr (!STARTS_EARLY) scheduler.advance(p);
 
+    // A tile that is found before the roles part would spill where registers are tight.
     if (warp >= LOADER) {
         if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
+        if constexpr (!STARTS_EARLY) scheduler.start(p);
         produce(warp - LOADER, p, shared, scheduler);
     } else {
         if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
+        if constexpr (!STARTS_EARLY) scheduler.start(p);
         consume(p, shared, scheduler, {int(u32(warp) / 4), int(u32(warp) % 4), lane_index()});
     }
 }

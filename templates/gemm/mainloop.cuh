@@ -25,16 +25,18 @@ constexpr bool WIDTH_BY_STEP = !SCALED && TEAM > 1 && !HAS_BIAS;
 
 template <int WIDTH> INLINE void issue(float* sums, Shared shared, u32 stage, Seat seat, int pass, bool accumulate) {
     static_assert(STEP_BYTES == 4 * 32);
+    const auto in_stage = [&](u64 first) { return moved_descriptor(first, stage * (Shared::STAGE_BYTES / 16)); };
     u64 a[4], b[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        a[i] = shared.a(stage, pass / SLABS).descriptor(seat.slab_row(pass % SLABS), i);
-        b[i] = shared.b(stage, pass / SLABS).descriptor(0, i);
+        a[i] = in_stage(shared.a(0, pass / SLABS).descriptor(seat.slab_row(pass % SLABS), i));
+        b[i] = in_stage(shared.b(0, pass / SLABS).descriptor(0, i));
     }
     Wgmma<WIDTH, A, B>::template four_from_shared<A_MN_MAJOR, B_MN_MAJOR>(sums, a, b, accumulate);
 }
 
-// 16-bit operands sum in place, with one step always in flight. `meanwhile` runs under each step's wgmmas.
+// 16-bit operands sum in place. `meanwhile` runs under each step's wgmmas. One step is always in flight, which holds
+// its stage until the next has landed. With RELEASES_EARLY that stage is worth more to the loads.
 template <int WIDEST>
 INLINE void multiply_plain(Sums& sums, bool started, const Work& tile, Shared shared, Slot<STAGES>& slot, Seat seat,
                            auto meanwhile) {
@@ -58,15 +60,21 @@ INLINE void multiply_plain(Sums& sums, bool started, const Work& tile, Shared sh
                 issue<WIDTH * B_PARTS>(sums[pass], shared, slot.stage, seat, pass, started || step > 0);
             wgmma_commit();
         });
-        wgmma_wait<1>();
-        if (step > 0) shared.ring().release(previous);
-        meanwhile();
+        if constexpr (RELEASES_EARLY) {
+            meanwhile();
+            wgmma_wait<0>();
+            shared.ring().release(slot.stage);
+        } else {
+            wgmma_wait<1>();
+            if (step > 0) shared.ring().release(previous);
+            meanwhile();
+        }
         previous = slot.stage, slot.next();
     } while (++step < steps);
     all_issued();
     wgmma_wait<0>();
     pin_all<WIDEST>(sums);
-    shared.ring().release(previous);
+    if constexpr (!RELEASES_EARLY) shared.ring().release(previous);
 }
 
 // A thread's scales for a step: of its two rows in each pass and, unless each column has its own, of the columns.

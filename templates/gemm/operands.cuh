@@ -3,6 +3,15 @@
 #include "gemm/scheduler.cuh"
 #include "tile.cuh"
 
+// A pair's blocks each load half of a tile for both. In larger clusters the shares would be small, so they take turns.
+constexpr bool LOADS_BY_TURNS = CLUSTER_M * CLUSTER_N > 2;
+
+// The blocks that need the same tile of an operand.
+struct Sharers {
+    u16 blocks;  // a bit for each
+    int count, own;
+};
+
 // The boxes that one block loads of an operand's tile at each step of K. Plain data, so that one loop serves A and B.
 struct Boxes {
     const TensorMap* map;
@@ -10,7 +19,8 @@ struct Boxes {
     u32 address;       // of the first box, in stage 0
     int count, bytes;  // of boxes, and what a stage receives from all blocks
     int apart;         // rows or columns from one box to the next
-    bool mn_major, multicast;
+    bool mn_major;
+    Sharers sharers;
     int second_from = 1 << 30, second_skip = 0;  // from this offset on, a second part, which lies that much further
 
     INLINE void for_each(auto body) const {
@@ -23,16 +33,36 @@ struct Boxes {
         }
     }
 
+    INLINE bool is_own_turn(int step) const { return !LOADS_BY_TURNS || (step & (sharers.count - 1)) == sharers.own; }
+
+    INLINE void load(u32 stage_offset, u32 full, Eviction eviction) const {
+        for_each([&](Coordinates at, u32 to) {
+            if (sharers.count > 1) {
+                if (elect_one()) tma_load_multicast(to + stage_offset, *map, at, full, sharers.blocks, eviction);
+            } else if (elect_one()) {
+                tma_load(to + stage_offset, *map, at, full, eviction);
+            }
+        });
+    }
+
     INLINE void next_step() { first.x += mn_major ? 0 : BLOCK_K, first.y += mn_major ? BLOCK_K : 0; }
 };
 
-// EXTENT rows or columns of the product by BLOCK_K. SHARERS blocks need the same tile; each loads a part for all.
-template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct Operand {
+// EXTENT rows or columns of the product by BLOCK_K, which is loaded in SHARES parts.
+template <bool OF_A, typename T, int EXTENT, bool MN_MAJOR, int STRIP> struct Operand {
+    static constexpr int SHARES = LOADS_BY_TURNS ? 1 : OF_A ? CLUSTER_N : CLUSTER_M;
     using Tile =
         SharedTile<T, MN_MAJOR ? BLOCK_K : EXTENT, MN_MAJOR ? EXTENT : BLOCK_K, MN_MAJOR ? STRIP * sizeof(T) : 128>;
     static constexpr int BYTES = Tile::BYTES;
 
     Tile tile;
+
+    static INLINE int own_share() { return SHARES > 1 ? cluster_rank() : 0; }
+    static INLINE Sharers sharers() {
+        constexpr int ALL = (1 << CLUSTER_M * CLUSTER_N) - 1, FIRST_COLUMN = (1 << CLUSTER_M) - 1;
+        if constexpr (OF_A) return {u16(ALL / FIRST_COLUMN << cluster_row()), CLUSTER_N, cluster_column()};
+        else return {u16(FIRST_COLUMN << CLUSTER_M * cluster_column()), CLUSTER_M, cluster_row()};
+    }
 
     INLINE u64 descriptor(int first, int step) const {
         return MN_MAJOR ? tile.mn_major(first, step) : tile.k_major(first, step);
@@ -42,42 +72,42 @@ template <typename T, int EXTENT, bool MN_MAJOR, int STRIP, int SHARERS> struct 
     // are real, or where the launcher knows the edge in one strip of just that size. The rest of the stage keeps stale
     // values, which reach only sums that are never stored.
     INLINE Boxes boxes(const TensorMap& whole, const TensorMap& strip, Range across, Range depth, int batch) const {
-        const int share = SHARERS > 1 ? cluster_rank() : 0, strips = ceil_div(clamp(across.size(), 0, EXTENT), STRIP);
+        const int share = own_share(), strips = ceil_div(clamp(across.size(), 0, EXTENT), STRIP);
         const int bytes = lesser(strips * STRIP, EXTENT) * STEP_BYTES;
         if constexpr (MN_MAJOR) {
-            const int row = share * BLOCK_K / SHARERS;
+            const int row = share * BLOCK_K / SHARES;
             const Coordinates first = ragged(across.begin, depth.begin + row, depth.end, batch);
-            return {&whole, first, tile.box(0, row), strips, bytes, STRIP, true, SHARERS > 1};
+            return {&whole, first, tile.box(0, row), strips, bytes, STRIP, true, sharers()};
         } else if constexpr (EDGES_KNOWN) {
-            const int real = clamp(across.size(), 0, EXTENT), row = real == EXTENT ? share * EXTENT / SHARERS : 0;
+            const int real = clamp(across.size(), 0, EXTENT), row = real == EXTENT ? share * EXTENT / SHARES : 0;
             const int count = real == EXTENT || (real > 0 && share == 0);
             const Coordinates first = ragged(depth.begin, across.begin + row, across.end, batch);
             const TensorMap* const map = real == EXTENT ? &whole : &strip;
-            return {map, first, tile.box(0, row), count, real * STEP_BYTES, 0, false, SHARERS > 1};
+            return {map, first, tile.box(0, row), count, real * STEP_BYTES, 0, false, sharers()};
         } else {
             const bool full = bytes == BYTES;
-            const int row = share * (full ? EXTENT / SHARERS : STRIP);
-            const int count = full ? 1 : (strips + SHARERS - 1 - share) / SHARERS;
+            const int row = share * (full ? EXTENT / SHARES : STRIP);
+            const int count = full ? 1 : (strips + SHARES - 1 - share) / SHARES;
             const Coordinates first = ragged(depth.begin, across.begin + row, across.end, batch);
-            return {full ? &whole : &strip, first, tile.box(0, row), count, bytes, SHARERS * STRIP, false, SHARERS > 1};
+            return {full ? &whole : &strip, first, tile.box(0, row), count, bytes, SHARES * STRIP, false, sharers()};
         }
     }
 
     // The first `width` rows, where the launcher has fitted the map's box to flexible tiles.
     INLINE Boxes fitted_box(const TensorMap& fitted, int width, Range across, Range depth, int batch) const {
-        const int row = SHARERS > 1 ? cluster_rank() * (width / SHARERS) : 0;
+        const int row = own_share() * (width / SHARES);
         const Coordinates first = ragged(depth.begin, across.begin + row, across.end, batch);
-        return {&fitted, first, tile.box(0, row), 1, width * STEP_BYTES, 0, false, SHARERS > 1};
+        return {&fitted, first, tile.box(0, row), 1, width * STEP_BYTES, 0, false, sharers()};
     }
 
     // Both parts of gated weights, whole: past the edge, the first runs on into the second, or into zeros.
     INLINE Boxes gated_boxes(const TensorMap& whole, Range features, Range depth, int batch) const {
         const int begin = GATE == Gate::interleaved ? 2 * features.begin : features.begin;
-        const int row = (SHARERS > 1 ? cluster_rank() : 0) * Tile::ROWS / SHARERS, apart = MN_MAJOR ? STRIP : EXTENT;
+        const int row = own_share() * Tile::ROWS / SHARES, apart = MN_MAJOR ? STRIP : EXTENT;
         const Coordinates first = MN_MAJOR ? ragged(begin, depth.begin + row, depth.end, batch)
                                            : ragged(depth.begin, begin + row, 2 * features.end, batch);
         return {&whole, first,    tile.box(0, row), 2 * EXTENT / apart, 2 * BYTES,
-                apart,  MN_MAJOR, SHARERS > 1,      EXTENT,             features.end - EXTENT};
+                apart,  MN_MAJOR, sharers(),        EXTENT,             features.end - EXTENT};
     }
 };
 
@@ -162,7 +192,7 @@ template <bool OF_A, int EXTENT, int SEGMENT, int GRANULE> struct Scales {
     };
 };
 
-using OperandA = Operand<A, BLOCK_M, A_MN_MAJOR, A_STRIP, CLUSTER_N>;
-using OperandB = Operand<B, BLOCK_N, B_MN_MAJOR, B_STRIP, CLUSTER_M>;
+using OperandA = Operand<true, A, BLOCK_M, A_MN_MAJOR, A_STRIP>;
+using OperandB = Operand<false, B, BLOCK_N, B_MN_MAJOR, B_STRIP>;
 using ScalesA = Scales<true, BLOCK_M, A_SCALE_SEGMENT, A_SCALE_GRANULE>;
 using ScalesB = Scales<false, BLOCK_N, B_SCALE_SEGMENT, B_SCALE_GRANULE>;

@@ -19,6 +19,7 @@ struct Common {
     int a_batches, b_batches;  // 1 where all groups share the operand
     int across;                // with FLEXIBLE and EDGES_KNOWN: the patches that the columns are divided into,
     int loaded_width;          // and the columns that each of their tiles loads
+    u32 flush_nanoseconds;     // see eviction_now()
     int band;                  // rows of patches that are taken column by column
     int prefetch_steps;        // of weights, sent to L2 while the previous kernel finishes
     int lead_steps;            // the next kernel may start when a tile has this many left to load; if -1, at the end
@@ -31,6 +32,7 @@ struct Params {
     const float *a_scales[PROBLEMS], *b_scales[PROBLEMS];
     const Bias* bias;
     const int* group_table;  // offsets, counts or spans
+    u32* counter;            // with DEALT
     const int* row_table;    // with GATHERED: the row of `source` behind each token
     const u8* source;
     float* out_scales;
@@ -73,6 +75,8 @@ struct Seat {
 };
 
 INLINE int cluster_rank() { return u32(block_index()) % CLUSTER; }
+INLINE int cluster_row() { return u32(cluster_rank()) % CLUSTER_M; }
+INLINE int cluster_column() { return u32(cluster_rank()) / CLUSTER_M % CLUSTER_N; }
 
 // Named barriers, one of each for every consumer warpgroup. 0 is sync_block().
 constexpr int STAGING_BARRIER = 1, TURN_BARRIER = STAGING_BARRIER + CONSUMERS;

@@ -1,7 +1,7 @@
 // Which tiles a block computes. All the forms of grouping live here and nowhere else.
-// Every warp walks the same static sequence by itself, so roles need no messages and results repeat bit for bit.
+// Every warp finds the tile of a number by itself. No sum depends on which block takes it, so results repeat bit for bit.
 #pragma once
-#include "gemm/params.cuh"
+#include "gemm/dealer.cuh"
 
 struct Range {
     int begin, end;
@@ -101,26 +101,25 @@ INLINE Work tile_of(const Params& p, Work work, u32 index, u32 patch) {
     const u32 band = index / across / band_rows, within = index - band * band_rows * across;
     const u32 height = lesser<u32>(band_rows, down - band * band_rows);
     u32 row = within % height;
-    if constexpr (!SWAPPED) {
+    if constexpr (!SWAPPED && !DEALT) {
         // A block moves one row on with each wave, or the same blocks would get every tile of a few last tokens.
         const u32 wave = (patch - row) / cluster_count();
         row = (row + wave % height * (height + 1 - cluster_count() % height)) % height;
     }
     row += band * band_rows;
     const u32 column = band % 2 ? across - 1 - within / height : within / height;
-    // Among many stores, such as those to padding, dropping weights early from L2 is slower.
-    work.weights_read_once = (SWAPPED ? across : down) == 1 && work.padding.size() == 0;
+    work.weights_read_once = (SWAPPED ? across : down) == 1;
     work.padding.begin += index * CLUSTER + rank, work.padding_step = down * across * CLUSTER;
-    work.rows.begin += (row * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M;
+    work.rows.begin += (row * CLUSTER_M + cluster_row()) * BLOCK_M;
     if constexpr (FLEXIBLE) {
         // Widths differ by one step at most: a sliver would wait on its weights with nothing to compute.
         constexpr int UNIT = WIDTH_STEP * CLUSTER_N;
         const u32 units = ceil_div(work.columns.size(), UNIT), each = units / across, wider = units - each * across;
         const int width = (each + (column < wider)) * WIDTH_STEP;
-        work.columns.begin += (column * each + lesser(column, wider)) * UNIT + rank % CLUSTER_N * width;
+        work.columns.begin += (column * each + lesser(column, wider)) * UNIT + cluster_column() * width;
         work.columns.end = lesser(work.columns.end, work.columns.begin + width);
     } else {
-        work.columns.begin += (column * CLUSTER_N + rank % CLUSTER_N) * BLOCK_N;
+        work.columns.begin += (column * CLUSTER_N + cluster_column()) * BLOCK_N;
     }
     if constexpr (SPLIT > 1) {
         const u32 steps = work.steps(), begin = work.depth.begin;
@@ -130,8 +129,9 @@ INLINE Work tile_of(const Params& p, Work work, u32 index, u32 patch) {
     return work;
 }
 
-// A warp's place among its block's tiles. All 32 lanes call advance() together, which gives the first tile too.
+// A warp's place among its block's tiles. All 32 lanes call start() and advance() together.
 struct Scheduler {
+    Dealer dealer;
     Work tile;
     bool done;
     u32 patch = u32(block_index()) / CLUSTER;
@@ -140,9 +140,14 @@ struct Scheduler {
     int window = -32;
     u32 lane_begin = 0, lane_end = 0;
 
-    INLINE void advance(const Params& p) { done = !find_next(p); }
+    INLINE void start(const Params& p) { done = !find(p); }
 
-    INLINE bool find_next(const Params& p) {
+    INLINE void advance(const Params& p) {
+        patch = cluster_count() + (DEALT ? dealer.receive() : patch);
+        start(p);
+    }
+
+    INLINE bool find(const Params& p) {
         u32 group, first;
         if constexpr (GROUPING == Grouping::batch || GROUPING == Grouping::depth) {
             const u32 each = patches(p, group_work(p, 0));
@@ -158,7 +163,6 @@ struct Scheduler {
             group = shuffle(window + lane, 0), first = shuffle(shuffle(lane_begin, lane), 0);
         }
         tile = tile_of(p, group_work(p, group), patch - first, patch);
-        patch += cluster_count();
         return true;
     }
 

@@ -139,6 +139,8 @@ inline void add_global(Float4* address, Float4 value) {
     const Float4 old = load_global(address);
     store_global(address, {old.x + value.x, old.y + value.y, old.z + value.z, old.w + value.w});
 }
+inline u32 nanoseconds() { return 0; }
+inline u32 atomic_increment(u32* address) { return atomic_add(address, 1); }
 inline void raise_counter(u32* counter) { atomic_add(counter, 1); }
 void wait_for_counter(const u32* counter, u32 least);
 

@@ -32,6 +32,11 @@ KINDS = {
     "fp8": ("family=wide block_m=256 block_n=128", lambda: (gemm, quantize(X), blocks(W)), {}),
     "fp8 skinny": ("family=skinny split=2", lambda: (gemm, quantize(FEW), blocks(W)), {}),
     "along m": ("family=skinny block_n=256", lambda: (grouped_gemm, X, EXPERTS.mT, TABLE), {}),
+    "dealt": (
+        "block_m=192 block_n=192 cluster_m=2 dealt=1",
+        lambda: (grouped_gemm, X, EXPERTS.mT, TABLE),
+        {},
+    ),
     "fp8 along m": ("family=wide block_n=192", lambda: (grouped_gemm, quantize(X), blocks(EXPERTS), TABLE), {}),
     "along k": ("block_n=192 schedule=pingpong", lambda: (grouped_gemm, X.T, W, TABLE), SUMS),
     "fp8 along k": ("block_n=128", lambda: (grouped_gemm, quantize(X), quantize(W).mT, TABLE), SUMS),
@@ -45,7 +50,7 @@ def test_machine_code(kind, monkeypatch, tmp_path):
     operation, *arguments = call()
     name = operation.__name__
     monkeypatch.setenv("JITKERN_KERNEL", ",".join(f"{name}.{field}".replace(".family", "") for field in fields.split()))
-    (kernel,) = jitkern.plan(operation, *arguments, **options).kernels
+    kernel = jitkern.plan(operation, *arguments, **options).kernels[-1]
     assert ("QGMMA" if "fp8" in kind else "HGMMA") in clean_sass(kernel, tmp_path)
 
 

@@ -20,7 +20,7 @@ def configs(dtype):
 
 
 def kind(config):
-    return config.family, config.schedule, config.cluster_m, config.cluster_n, config.split > 1
+    return config.family, config.schedule, config.cluster_m, config.cluster_n, config.split > 1, config.dealt
 
 
 def cases():
@@ -36,7 +36,7 @@ def cases():
 @pytest.mark.parametrize(("dtype", "config"), list(cases()))
 def test_config_at_tile_edges(device, monkeypatch, use_sms, dtype, config):
     monkeypatch.setenv("JITKERN_KERNEL", force("gemm", config))
-    use_sms(132 if config.split > 1 else 2)
+    use_sms(132 if config.split > 1 or config.cluster > 2 else 2)
     m, n = (config.block_n, config.block_m) if config.swapped else (config.block_m, config.block_n)
     step = 128 // dtype.itemsize
     # A batch keeps every size a run-time value, so that one kernel serves all of these. N moves by 16 bytes, as
@@ -47,6 +47,7 @@ def test_config_at_tile_edges(device, monkeypatch, use_sms, dtype, config):
         (m, n, config.split * step),
         (1, 8, 1),
         (2 * m + 1, 8, 3 * step),
+        *([(2 * m + 1, 4 * n + 8, 5 * step)] if config.cluster_m > 2 else []),
     ]:
         a, b = operands(rows, columns, depth, device=device, dtype=dtype, batch=(2,))
         out = padded(poisoned(2, rows, columns, device=device))

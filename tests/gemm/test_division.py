@@ -53,9 +53,9 @@ def test_every_width_of_a_kernel(device, monkeypatch, use_sms, tile):
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 9])
-@pytest.mark.parametrize("tile", ["block_m=128 block_n=256", "block_m=192 block_n=192"])
+@pytest.mark.parametrize("tile", ["family=wide block_m=128 block_n=256", "family=skinny block_m=192 block_n=192"])
 def test_a_deferred_tile_is_stored_under_a_mainloop_of_any_length(device, monkeypatch, use_sms, tile, steps):
-    select(monkeypatch, f"family=wide schedule=deferred cluster_m=1 cluster_n=1 {tile}")
+    select(monkeypatch, f"schedule=deferred cluster_m=1 cluster_n=1 {tile}")
     use_sms(1)
     a, b = operands(200, 264, 64 * steps, device=device, batch=(2,))
     assert_product(jitkern.gemm(a, b, out=poisoned(2, 200, 264, device=device)), a, b)

@@ -1,7 +1,7 @@
 """Gates, outputs in FP8, gathered rows and biases for each group."""
 
 import random
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache
 from itertools import accumulate, pairwise
 
@@ -47,13 +47,13 @@ KINDS = {
 
 @cache
 def config_cases():
-    """Every legal config on the GPU. The emulator takes one of each family and cluster."""
+    """Every legal config on the GPU. The emulator takes one of each family, cluster and order."""
     cases = []
     for kind, (dtype, options) in KINDS.items():
         arguments, options = gathered_call("meta", dtype, 272, 400, **options)
         problem = jitkern.plan(jitkern.grouped_gemm, *arguments, **options).problem
-        every = list({astuple(c)[:-1]: c for c in legal_configs(problem.traits, problem.load, 2)}.values())
-        sample = {(c.family, c.cluster): c for c in random.Random(0).sample(every, len(every))}.values()
+        every = list({replace(c, stages=0): c for c in legal_configs(problem.traits, problem.load, 2)}.values())
+        sample = {(c.family, c.cluster, c.dealt): c for c in random.Random(0).sample(every, len(every))}.values()
         for config in every:
             name = "-".join(map(str, (kind, *astuple(config))))
             cases.append(pytest.param(kind, config, id=name, marks=() if config in sample else pytest.mark.gpu))

@@ -16,6 +16,7 @@ SELECTIONS = [
     "grouped_gemm=wide",
     "grouped_gemm=skinny,grouped_gemm.block_n=128,grouped_gemm.cluster_m=2",
     "grouped_gemm=skinny,grouped_gemm.block_n=32",
+    "grouped_gemm=wide,grouped_gemm.block_m=128,grouped_gemm.cluster_n=2,grouped_gemm.dealt=1",
 ]
 
 
@@ -121,6 +122,27 @@ def test_along_k(device, layout, accumulate_into):
     assert_along_k(jitkern.grouped_gemm(a, b, int32(ends, device), **options), a, b, ends, initial)
 
 
+@pytest.mark.parametrize("fields", ["schedule=pingpong", "consumers=3,grouped_gemm.cluster_m=2"])
+def test_dealt_tiles_give_the_bits_of_a_fixed_order(device, monkeypatch, use_sms, fields):
+    use_sms(4)
+    ends, results = list(accumulate(SIZES)), []
+    a, b = operands(200, 200, ends[-1], device=device, layout="tn")
+    for dealt in (0, 1, 1):  # the last finds a used counter in its workspace
+        monkeypatch.setenv("JITKERN_KERNEL", f"grouped_gemm.{fields},grouped_gemm.dealt={dealt}")
+        results.append(
+            jitkern.grouped_gemm(a, b, int32(ends, device), out=poisoned(len(ends), 200, 200, device=device))
+        )
+    assert_along_k(results[0], a, b, ends)
+    assert torch.equal(results[1], results[0]) and torch.equal(results[2], results[0])
+
+
+def test_deep_groups_release_their_stages_early(device, monkeypatch):
+    monkeypatch.setenv("JITKERN_KERNEL", "grouped_gemm=skinny,grouped_gemm.block_n=256,grouped_gemm.dealt=1")
+    a, b, ends = matrix(70, 1536, device=device), experts(2, 136, 1536, device, BF16), [3, 70]
+    assert jitkern.plan(jitkern.grouped_gemm, a, b, int32(ends, device)).kernels[-1].constants["RELEASES_EARLY"]
+    assert_along_m(jitkern.grouped_gemm(a, b, int32(ends, device)), a, b, ends)
+
+
 def test_along_k_in_fp8(device):
     x, dy, offsets = (
         randn(513, 72, device=device),
@@ -168,11 +190,15 @@ def test_the_reference_agrees():
 
 
 @pytest.mark.gpu
-def test_a_graph_follows_changed_offsets(device):
+@pytest.mark.parametrize("dealt", [0, 1])
+def test_a_graph_follows_changed_offsets(device, monkeypatch, use_sms, dealt):
+    monkeypatch.setenv("JITKERN_KERNEL", f"grouped_gemm.dealt={dealt}")
+    use_sms(4)
     a, b, offsets = matrix(900, 512, device=device), experts(3, 512, 512, device, BF16), int32([300, 600, 900], device)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = jitkern.grouped_gemm(a, b, offsets)
+    graph.replay()
     offsets.copy_(int32([1, 1, 900], device))
     graph.replay()
     assert_along_m(out, a, b, [1, 1, 900])
@@ -207,3 +233,17 @@ def test_fp8_groups_along_k_may_meet_inside_a_block(device, monkeypatch, tile):
 def test_a_batch_without_depth_leaves_the_accumulator(device):
     (a, b), initial = operands(8, 8, 0, device=device, batch=(2,)), randn(2, 8, 8, dtype=F32, device=device)
     assert torch.equal(jitkern.grouped_gemm(a, b, out=initial.clone(), accumulate=True), initial)
+
+
+@pytest.mark.gpu
+def test_short_dealt_tiles_keep_a_cluster_together(device, monkeypatch):
+    """With the loader several tiles ahead, a deal overtook a warp's load of the one before, and the kernel hung."""
+    fields = "family=wide block_m=192 block_n=128 cluster_n=2 stages=4 dealt=1"
+    monkeypatch.setenv("JITKERN_KERNEL", ",".join(f"grouped_gemm.{field}" for field in fields.split()))
+    ends = list(accumulate([256, 256, 384, 256, 384, 256, 256, 256]))
+    a, b = operands(3072, 4096, ends[-1], device=device, dtype=E4M3, blocks=((1, 128), (1, 128)))
+    initial, offsets = randn(8, 3072, 4096, dtype=F32, device=device), int32(ends, device)
+    first = jitkern.grouped_gemm(a, b, offsets, out=initial.clone(), accumulate=True)
+    assert_along_k(first, a, b, ends, initial)
+    for _ in range(500):
+        assert torch.equal(jitkern.grouped_gemm(a, b, offsets, out=initial.clone(), accumulate=True), first)

@@ -39,7 +39,9 @@ def test_problems_of_different_types_and_layouts(device):
 
 
 @pytest.mark.parametrize("count", [1, LIST_CAPACITY, LIST_CAPACITY + 1, 200, pytest.param(1024, marks=pytest.mark.gpu)])
-def test_more_problems_than_fit_one_launch(device, count):
+@pytest.mark.parametrize("dealt", [0, 1])
+def test_more_problems_than_fit_one_launch(device, monkeypatch, count, dealt):
+    monkeypatch.setenv("JITKERN_KERNEL", f"grouped_gemm.dealt={dealt}")
     depths = [random.randint(0, 40) for _ in range(count)]
     a, b = operands(8, 8, 40 * count, device=device)
     lefts, rights = unzip((a[:, 40 * i : 40 * i + k], b[40 * i : 40 * i + k]) for i, k in enumerate(depths))

@@ -144,7 +144,7 @@ def test_machine_code(fp8, tmp_path):
     )
     gate_up, down = (jitkern.quantize(weight, (128, 128)).mT if fp8 else weight.mT for weight in (gate_up, down))
     plan = jitkern.plan(jitkern.moe, x, gate_up, down, x[:, :8].long(), x[:, :8])
-    assert len(plan.kernels) == 5 + fp8
+    assert len(plan.kernels) == 6 + fp8
     assert plan.workspace_bytes < 1.02 * 8192 * 8 * (2048 + 768) * 2
     for kernel in plan.kernels:
         clean_sass(kernel, tmp_path)

@@ -15,6 +15,7 @@ import jitkern
 from jitkern.cli.check import samples
 from jitkern.runtime import cache
 from jitkern.runtime.plan import PLANNERS
+from jitkern.runtime.selection import spell
 from jitkern.shapes.shape import KINDS
 from jitkern.warmup import verify
 from tests.warmup.support import ROOT, meta, missing
@@ -169,7 +170,7 @@ def test_each_choice_that_kernels_lists_can_be_selected(shape, cli, monkeypatch)
         for value in set(row["values"]) - {"reference"}:
             monkeypatch.setenv("JITKERN_KERNEL", f"{row['name']}={value}")
             facts = cli("explain", shape, "--json").json
-            assert str(facts["config"][row["name"].partition(".")[2] or "family"]) == value
+            assert spell(facts["config"][row["name"].partition(".")[2] or "family"]) == value
             assert "JITKERN_KERNEL" in facts["why"]
     assert re.search(r"^gemm +reference, wide, skinny$", cli("kernels").out, re.MULTILINE)
 

@@ -63,7 +63,8 @@ def _prepare(a: Fp8, b: Fp8, d: torch.Tensor, ks: tuple[int, ...], accumulate: b
     problems = {k: _with_depth(listing.problems[0], k) for k in set(ks)}
     listing = listing._replace(problems=[problems[k] for k in ks])
     record("lists", listing.problems)
-    launch = bind_all(listing.plan(target).launches, device)
+    plan = listing.plan(target)
+    launch, workspace = bind_all(plan.launches, device), plan.workspace
     d_step, a_step, b_step = d.stride(0) * d.itemsize, 4 * a.scales.stride(1), 4 * b.scales.stride(1)
     byte_offsets: list[int] = []
     for group, start in enumerate(running_sums(ks[:-1], initial=0)):
@@ -73,7 +74,8 @@ def _prepare(a: Fp8, b: Fp8, d: torch.Tensor, ks: tuple[int, ...], accumulate: b
     def call(a: Fp8, b: Fp8, d: torch.Tensor) -> None:
         bases = [tensor.data_ptr() for tensor in (a.values, b.values, d, a.scales, b.scales)]
         mark_modified((d,))
-        launch((*NO_BIAS_OR_TABLE, *map(add, bases * len(ks), byte_offsets)))
+        counter = workspace.obtain(d.device)
+        launch((*NO_BIAS_OR_TABLE, counter.data_ptr(), *map(add, bases * len(ks), byte_offsets)))
 
     return call
 

@@ -1,6 +1,7 @@
 """Choosing a config: enumerate, filter, and rank by a model of the time."""
 
-from functools import lru_cache
+from collections import defaultdict
+from functools import cache, lru_cache, partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -84,6 +85,7 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+_NEAR = 1.2
 
 
 def rounded(size: int) -> int:
@@ -95,7 +97,13 @@ def rounded(size: int) -> int:
 @lru_cache(maxsize=16384)
 def choose(traits: Traits, load: Load, target: Target) -> Config:
     configs = target.narrow(legal_configs(traits, load, target.sms), traits, load)
-    best = min(configs, key=lambda config: microseconds(traits, load, config, target.sms))
+    # A tile's variants differ by less than tiles do, so its first tells whether the others are worth ranking.
+    variants = defaultdict(list)
+    for config in configs:
+        variants[config.family, config.block_m, config.block_n, config.split, config.cluster > 2].append(config)
+    estimate = cache(partial(microseconds, traits, load, sms=target.sms))
+    bar = _NEAR * min(estimate(first) for first, *_ in variants.values())
+    best = min((config for alike in variants.values() if estimate(alike[0]) <= bar for config in alike), key=estimate)
     logger.info("%s at %s: %s", target.selection.operation, load, best)
     return best
 

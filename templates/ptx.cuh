@@ -118,7 +118,7 @@ INLINE void prefetch_global(const void* address) { asm volatile("prefetch.global
 constexpr int LINE_BYTES = 128;
 INLINE void discard_line(void* address) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory"); }
 INLINE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
-// The thread waits only where it uses the old value. With no limit, ptxas would pool a warp's additions and wait at once.
+// The thread waits only where it uses the old value. With no limit, ptxas pools a warp's additions and waits at once.
 INLINE u32 atomic_increment(u32* address) {
     u32 old;
     asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFE;" : "=r"(old) : "l"(address));

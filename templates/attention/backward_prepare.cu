@@ -121,8 +121,8 @@ INLINE void write_deltas(const Params& params, int block, int blocks) {
         const i64 run = job / sizes.heads;
         const int head = job - run * sizes.heads, batch = run / runs;
         const int first = (run - i64(batch) * runs) * ROWS + lane / LANES * UNROLL;
-        const char* const from[2] = {params.out + params.out_strides.offset(batch, first, head),
-                                     params.dout + params.dout_strides.offset(batch, first, head)};
+        const char* from[2] = {params.out + params.out_strides.offset(batch, first, head),
+                               params.dout + params.dout_strides.offset(batch, first, head)};
         const i64 steps[2] = {params.out_strides.row, params.dout_strides.row};
         Eight loaded[UNROLL][2][PARTS] = {};
         const auto for_each_load = [&](auto act) {
@@ -136,6 +136,9 @@ INLINE void write_deltas(const Params& params, int block, int blocks) {
         };
         if (block_index() < params.extents.early) for_each_load([](Eight&, auto at) { prefetch_global(at); });
         wait_for_previous_kernel();
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1300
+        from[0] = opaque(from[0]), from[1] = opaque(from[1]);  // or 13.5 keeps the prefetched addresses, and spills
+#endif
         for_each_load([](Eight& to, auto at) { to = load_global(at); });
         float delta = 0;
 #pragma unroll

@@ -1,5 +1,5 @@
 // Which tiles a block computes. All the forms of grouping live here and nowhere else.
-// Every warp finds the tile of a number by itself. No sum depends on which block takes it, so results repeat bit for bit.
+// Every warp finds a number's tile by itself. No sum depends on which block takes it, so results repeat bit for bit.
 #pragma once
 #include "gemm/dealer.cuh"
 

@@ -16,6 +16,7 @@ from jitkern.attention.paged_problem import PagedProblem, slots_of
 from jitkern.attention.pages import Boxes, Cache, CacheRows, Paging
 from jitkern.attention.problem import Problem, Variant
 from jitkern.attention.rows import PANEL_COLUMNS, Strides
+from jitkern.runtime.counter import COUNTER_REGION
 from jitkern.runtime.device import Target
 from jitkern.runtime.integers import INT32_MAX, ceil_div, round_up
 from jitkern.runtime.kernel import Constant, Kernel
@@ -130,10 +131,10 @@ def plan_prefill(
     if cached.boxes.rows or problem.q_rows < least or not room:
         launches = [launch._replace(slots=slots_of("counter")) for launch in reset]
         return Steps(
-            [*launches, direct._replace(slots=_forward_slots(False, "counter"))], {"counter": 4} if reset else {}
+            [*launches, direct._replace(slots=_forward_slots(False, "counter"))], {**COUNTER_REGION} if reset else {}
         )
 
-    rows, regions = _RUN * room, {"counter": 4, "starts": 4 * problem.sequences, "ends": 4 * problem.sequences}
+    rows, regions = _RUN * room, {**COUNTER_REGION, "starts": 4 * problem.sequences, "ends": 4 * problem.sequences}
     regions |= {"keys": 2 * problem.kv_heads * rows * own.dim, "values": 2 * problem.kv_heads * rows * own.v_dim}
     strides = (strides[0], *[Strides(0, 2 * dim, 2 * dim * rows) for dim in (own.dim, own.v_dim)], strides[3])
     plan = plan_config(plain._replace(k_rows=rows), strides, boxed_config(), sms, own.cache_dtype, cached, skipped)

@@ -62,7 +62,7 @@ def workspace_for(copies: dict[str, Copy], dealt: bool) -> Workspace:
     """A counter lies at its start."""
     if not (copies or dealt):
         return NO_WORKSPACE
-    return Workspace((COUNTER_REGION if dealt else {}) | {name: copy.size for name, copy in copies.items()})
+    return Workspace({**(COUNTER_REGION if dealt else {}), **{name: copy.size for name, copy in copies.items()}})
 
 
 def staged(

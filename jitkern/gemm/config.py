@@ -42,6 +42,11 @@ class Config:
     def cluster(self) -> int:
         return self.cluster_m * self.cluster_n * self.split
 
+    @property
+    def by_turns(self) -> bool:
+        """Past a pair, a cluster's blocks take turns at loading whole tiles, rather than each a share of one."""
+        return self.cluster_m * self.cluster_n > 2
+
     def resident_clusters(self, sms: int) -> int:
         return max(1, sms * _RESIDENT_CLUSTERS[self.cluster] // H100_SMS)
 

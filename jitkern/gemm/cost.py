@@ -100,7 +100,7 @@ def choose(traits: Traits, load: Load, target: Target) -> Config:
     # A tile's variants differ by less than tiles do, so its first tells whether the others are worth ranking.
     variants = defaultdict(list)
     for config in configs:
-        variants[config.family, config.block_m, config.block_n, config.split, config.cluster > 2].append(config)
+        variants[config.family, config.block_m, config.block_n, config.split, config.by_turns].append(config)
     estimate = cache(partial(microseconds, traits, load, sms=target.sms))
     bar = _NEAR * min(estimate(first) for first, *_ in variants.values())
     best = min((config for alike in variants.values() if estimate(alike[0]) <= bar for config in alike), key=estimate)

@@ -151,7 +151,7 @@ def demand(traits: Traits, load: Load, config: Config, sms: int) -> Demand:
         half_idle=2 * blocks <= sms,
         halved=needs.resident_blocks > 1,
         paired=token_pair * weight_pair == 2,
-        by_turns=token_pair * weight_pair > 2,
+        by_turns=config.by_turns,
         split=split > 1,
         split_rereads=split > 1 and tokens.patches > 1,
         lone=config.consumers == 1,

@@ -34,7 +34,7 @@ def legal_configs(traits: Traits, load: Load, sms: int) -> list[Config]:
 
 def _takes_one_wave(config: Config) -> bool:
     """A split has no loop over tiles. Clusters past two leave SMs unused, which pays only where L2 sets the time."""
-    return config.split > 1 or config.cluster > 2
+    return config.split > 1 or config.by_turns
 
 
 # The tiles that won somewhere in sweeps on an H100: (block_m, consumers, block_n...). Each one listed is a kernel that
@@ -141,7 +141,7 @@ def _stage_counts(traits: Traits, config: Config) -> list[int]:
     if traits.gathered:
         return [most if config.swapped else min((GATHER_SHARED_BYTES - fixed) // each, most)]
     # Only in clusters, which the GPU spreads over its SMs. Lone blocks that start early can pair up on a few.
-    if in_half >= 5 and fits_half(traits, config) and (config.cluster == 2 or config.split > 1) and not config.dealt:
+    if in_half >= 5 and fits_half(traits, config) and config.cluster > 1 and not (config.by_turns or config.dealt):
         return [in_half, most]
     if config.split == 1 and config.schedule != "deferred" and 4 <= most <= 5:
         return [most - 1, most]

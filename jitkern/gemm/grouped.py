@@ -14,7 +14,7 @@ from jitkern.gemm.epilogue import read_epilogue
 from jitkern.gemm.lists import listed_gemm, plan_listed
 from jitkern.gemm.mixed import needs_quantizing, plan_with_quantize, prepare_with_quantize
 from jitkern.gemm.operands import Operand, read_operands, read_output
-from jitkern.gemm.problem import Grouping, Load, Order, Problem, Traits
+from jitkern.gemm.problem import ALONG_M, Grouping, Load, Order, Problem, Traits
 from jitkern.gemm.slots import by_slot
 from jitkern.operators import differentiable, dispatch, intercepted
 from jitkern.reference import gemm as reference
@@ -213,7 +213,7 @@ def _validate(a: Any, b: Any, bias: Any, table: Any, out: Any, rows: Any, option
         raise JitkernError("groups along K take no bias, activation or gate")
     if expected_rows is not None and not (isinstance(expected_rows, int) and expected_rows >= 0):
         raise JitkernError(f"expected_rows must be a non-negative int, got {expected_rows!r}")
-    along_m, along_k = grouping in (Grouping.offsets, Grouping.spans), grouping == Grouping.depth
+    along_m, along_k = grouping in ALONG_M, grouping == Grouping.depth
     left, right = read_operands(
         a, b, tokens_k_major=along_m, mn_major=along_k, halved=gate == "halves", gathered=rows is not None
     )

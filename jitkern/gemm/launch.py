@@ -8,7 +8,7 @@ import torch
 
 from jitkern.gemm.config import Config
 from jitkern.gemm.division import divide
-from jitkern.gemm.problem import Form, Grouping, Order, Problem, Strides, Traits
+from jitkern.gemm.problem import ALONG_M, Form, Grouping, Order, Problem, Strides, Traits
 from jitkern.gemm.resources import STEP_BYTES, Resources, reads_old, resources
 from jitkern.gemm.slots import A_SCALES, B_SCALES, BIAS, COUNTER, OUT, OUT_SCALES, ROWS, SLOTS_PER_PROBLEM, TABLE, A, B
 from jitkern.runtime.counter import reset_launch
@@ -201,7 +201,7 @@ def _pacing(problem: Problem, config: Config, one_wave: bool) -> tuple[int, int,
 def _flush_nanoseconds(problem: Problem) -> int:
     """For how much of each period weights that are read once go through L2 like any other data."""
     traits, load = problem.traits, problem.load
-    tokens = problem.m if traits.grouping in (Grouping.offsets, Grouping.spans) else load.m * load.groups
+    tokens = problem.m if traits.grouping in ALONG_M else load.m * load.groups
     stored = tokens * load.n * traits.out_dtype.itemsize
     if stored < 10e6:  # these stay in L2
         return 0
@@ -210,12 +210,12 @@ def _flush_nanoseconds(problem: Problem) -> int:
 
 
 def _shares(config: Config) -> tuple[int, int]:
-    """The parts in which a tile of A, and one of B, are loaded. Past a pair, blocks take turns at whole tiles."""
-    return (config.cluster_n, config.cluster_m) if config.cluster == 2 else (1, 1)
+    """The parts in which a tile of A, and one of B, are loaded."""
+    return (1, 1) if config.by_turns else (config.cluster_n, config.cluster_m)
 
 
 def _most_patches(problem: Problem, config: Config) -> int:
-    if problem.traits.grouping in (Grouping.offsets, Grouping.spans):
+    if problem.traits.grouping in ALONG_M:
         return config.patches(problem.m, problem.n) + config.patches(1, problem.n) * problem.groups
     return config.patches(problem.m, problem.n) * problem.groups
 

@@ -15,6 +15,8 @@ class Grouping(Enum):
     list = auto()  # each group has its own tensors
 
 
+ALONG_M = (Grouping.offsets, Grouping.spans)  # the groups divide the rows of one matrix
+
 Activation = Enum("Activation", ["none", "relu", "gelu", "gelu_tanh", "silu", "clamped_silu"])
 
 # Where b has the columns of a gate, and those that it scales. The output has half as many.

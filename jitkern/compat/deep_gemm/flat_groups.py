@@ -74,8 +74,10 @@ def _prepare(a: Fp8, b: Fp8, d: torch.Tensor, ks: tuple[int, ...], accumulate: b
     def call(a: Fp8, b: Fp8, d: torch.Tensor) -> None:
         bases = [tensor.data_ptr() for tensor in (a.values, b.values, d, a.scales, b.scales)]
         mark_modified((d,))
-        counter = workspace.obtain(d.device)
-        launch((*NO_BIAS_OR_TABLE, counter.data_ptr(), *map(add, bases * len(ks), byte_offsets)))
+        counter = workspace.obtain(d.device) if workspace.regions else None
+        launch(
+            (*NO_BIAS_OR_TABLE, 0 if counter is None else counter.data_ptr(), *map(add, bases * len(ks), byte_offsets))
+        )
 
     return call
 
